@@ -1,0 +1,1 @@
+"""What the operator, the worker and diffusionctl share: spec, policy, rules, reasons and report."""

@@ -1,0 +1,109 @@
+"""The CustomResourceDefinition, generated from the models and the rules.
+
+The schema applies no defaults but `replicas` and `observedGeneration`: defaults are filled in before rules
+run, and a stored default would outlive a better one. The descriptions state them instead.
+"""
+
+import json
+from typing import Any
+
+from pydantic import BaseModel
+
+from diffusion_api import names, rules
+from diffusion_api.spec import Spec
+from diffusion_api.status import Status
+
+Schema = dict[str, Any]
+_READY = '.status.conditions[?(@.type=="Ready")]'
+_COLUMNS = (
+    ("Ready", "string", f"{_READY}.status"),
+    ("Workers", "integer", ".status.readyReplicas"),
+    ("Strategy", "string", ".status.policy.strategy"),
+    ("Fallback", "string", ".status.fallbackReasons[0].reason"),
+    ("Reason", "string", f"{_READY}.reason"),
+    ("Age", "date", ".metadata.creationTimestamp"),
+)
+
+
+def definition() -> Schema:
+    version = {
+        "name": names.VERSION,
+        "served": True,
+        "storage": True,
+        "subresources": {
+            "status": {},
+            "scale": {
+                "specReplicasPath": ".spec.replicas",
+                "statusReplicasPath": ".status.replicas",
+                "labelSelectorPath": ".status.selector",
+            },
+        },
+        "additionalPrinterColumns": [
+            {"name": name, "type": kind, "jsonPath": path} for name, kind, path in _COLUMNS
+        ],
+        "schema": {"openAPIV3Schema": root_schema()},
+    }
+    return {
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {"name": f"{names.PLURAL}.{names.GROUP}"},
+        "spec": {
+            "group": names.GROUP,
+            "scope": "Namespaced",
+            "names": {
+                "kind": names.KIND,
+                "plural": names.PLURAL,
+                "singular": names.KIND.lower(),
+                "shortNames": [names.SHORT_NAME],
+            },
+            "versions": [version],
+        },
+    }
+
+
+def root_schema() -> Schema:
+    spec, status = _schema_of(Spec, state_defaults=True), _schema_of(Status, state_defaults=False)
+    spec["properties"]["replicas"]["default"] = Spec.model_fields["replicas"].default
+    spec["x-kubernetes-validations"] = [
+        {"rule": f"!({rule.cel})", "message": rule.message}
+        | ({"fieldPath": f".{rule.field}"} if rule.field else {})
+        for rule in rules.RULES
+    ]
+    # Tools that wait for readiness take a resource with no status for finished.
+    status["default"] = {"observedGeneration": -1}
+    name_rule = {
+        "rule": f"self.metadata.name.matches('^{rules.NAME_PATTERN}$')",
+        "message": rules.NAME_MESSAGE,
+    }
+    return {
+        "type": "object",
+        "description": "Serves a diffusers pipeline from GPUs that need not be large enough to hold it.",
+        "required": ["spec"],
+        "properties": {"spec": spec, "status": status},
+        "x-kubernetes-validations": [name_rule],
+    }
+
+
+def _schema_of(model: type[BaseModel], state_defaults: bool) -> Schema:
+    """A pydantic model's JSON schema in Kubernetes' structural form: no references, no null."""
+    root = model.model_json_schema()
+    definitions = root.pop("$defs")
+
+    def convert(node: Schema) -> Schema:
+        node = dict(node)
+        if "anyOf" in node:
+            (present,) = (choice for choice in node.pop("anyOf") if choice.get("type") != "null")
+            node = present | node
+        if "$ref" in node:
+            node = definitions[node.pop("$ref").rpartition("/")[2]] | node
+        node.pop("title", None)
+        default = node.pop("default", None)
+        if state_defaults and isinstance(default, str | int | float):
+            node["description"] += f" Default: {json.dumps(default).strip(chr(34))}."
+        if node.get("additionalProperties") is False:
+            del node["additionalProperties"]
+        if "properties" in node:
+            node["properties"] = {name: convert(child) for name, child in node["properties"].items()}
+        return node | {key: convert(node[key]) for key in ("items", "additionalProperties") if key in node}
+
+    return convert(root)

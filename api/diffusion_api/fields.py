@@ -1,0 +1,72 @@
+"""The building blocks of the spec. Each accepts exactly what its schema makes the API server accept."""
+
+import re
+from decimal import Decimal
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, PlainValidator, WithJsonSchema, model_validator
+from pydantic.alias_generators import to_camel
+
+LABEL = "[a-z0-9]([-a-z0-9]*[a-z0-9])?"
+SUBDOMAIN = f"{LABEL}([.]{LABEL})*"
+QUALIFIED = "[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?"
+
+_UNITS = {"": Decimal(1), "m": Decimal("0.001")}
+_UNITS |= {unit: Decimal(1000**power) for power, unit in enumerate("kMGTP", 1)}
+_UNITS |= {f"{unit}i": Decimal(1024**power) for power, unit in enumerate("KMGTP", 1)}
+_QUANTITY = "([0-9]{1,18}([.][0-9]{1,9})?)(m|k|M|G|T|P|Ki|Mi|Gi|Ti|Pi)?"
+_LARGEST = 2**53 - 1
+
+
+class Section(BaseModel):
+    """A part of the spec: camelCase, immutable, with no unknown field and no coercion."""
+
+    model_config = ConfigDict(
+        alias_generator=to_camel, serialize_by_alias=True, extra="forbid", frozen=True, strict=True
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _as_stored(cls, data: Any) -> Any:
+        return as_stored(data)
+
+
+def as_stored(value: Any) -> Any:
+    """What the API server keeps of a value: a null field is absent, and 2.0 is 2."""
+    if isinstance(value, dict):
+        return {key: as_stored(item) for key, item in value.items() if item is not None}
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    return value
+
+
+def quantity(value: int | str) -> Decimal:
+    """The number that a Kubernetes quantity such as 16Gi or 500m stands for."""
+    match = re.fullmatch(_QUANTITY, str(value))
+    if not match:
+        raise ValueError('must be a whole number, or a quantity in a string such as 16Gi, 500m or "0.5"')
+    return Decimal(match[1]) * _UNITS[match[3] or ""]
+
+
+def _check_quantity(value: Any) -> int | str:
+    checked: int | str = value if type(value) in (int, str) else ""
+    quantity(checked)
+    if isinstance(checked, int) and checked > _LARGEST:
+        raise ValueError(f"must be at most {_LARGEST}")
+    return checked
+
+
+Quantity = Annotated[
+    int | str,
+    PlainValidator(_check_quantity, json_schema_input_type=int | str),
+    WithJsonSchema(
+        {
+            "x-kubernetes-int-or-string": True,
+            "pattern": f"^{_QUANTITY}$",
+            "maxLength": 32,
+            "minimum": 0,
+            "maximum": _LARGEST,
+        }
+    ),
+]
+ObjectName = Annotated[str, Field(max_length=253, pattern=f"^{SUBDOMAIN}$")]

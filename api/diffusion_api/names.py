@@ -1,0 +1,13 @@
+"""Names that cross a process boundary."""
+
+GROUP = "offload.diffusion.dev"
+VERSION = "v1alpha1"
+API_VERSION = f"{GROUP}/{VERSION}"
+KIND = "DiffusionDeployment"
+PLURAL = "diffusiondeployments"
+SHORT_NAME = "ddep"
+
+WORKER_PORT = 8000
+CONFIG_VARIABLE = "DIFFUSION_WORKER_CONFIG"
+CLAIMS_DIR = "/mnt/claims"
+TERMINATION_LOG = "/dev/termination-log"

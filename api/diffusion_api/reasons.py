@@ -1,0 +1,418 @@
+"""The catalogue of reason codes.
+
+A code and its hint stand here once. The message beside a code holds the facts of one occurrence.
+"""
+
+from enum import Enum, StrEnum
+from typing import Self
+
+
+class Kind(Enum):
+    """Where a reason turns up, and so what follows from it."""
+
+    REFUSAL = "The spec is refused"
+    WARNING = "The spec is accepted, with a warning"
+    FALLBACK = "A worker serves in another way than asked"
+    FATAL = "A worker cannot run, and a retry will not mend it"
+    PASSING = "Workers are not ready, and may become so without help"
+    STATE = "All is as asked"
+
+
+class Reason(StrEnum):
+    kind: Kind
+    meaning: str
+    hint: str
+
+    def __new__(cls, code: str, kind: Kind, meaning: str, hint: str = "") -> Self:
+        member = str.__new__(cls, code)
+        member._value_ = code
+        member.kind, member.meaning, member.hint = kind, meaning, hint
+        return member
+
+    ALLGATHER_CACHE_CONFLICT = (
+        "AllGatherCacheConflict",
+        Kind.REFUSAL,
+        "cache.backend cannot be used with AllGather (offload.layerOptions.*.weightTransfer, or "
+        "legacyOffload.dloUseAllgather) when parallel.dataParallelSize is above 1: each rank would skip "
+        "different blocks, and the collective would hang.",
+        "Use weightTransfer: rank-local (or dloUseAllgather: false), or cache.backend: none, or "
+        "dataParallelSize: 1 with more replicas.",
+    )
+    ALLGATHER_PROMPT_CACHE_CONFLICT = (
+        "AllGatherPromptCacheConflict",
+        Kind.REFUSAL,
+        "cache.promptEmbeddings cannot be used with offload.layerOptions.text_encoder.weightTransfer: "
+        "allgather when parallel.dataParallelSize is above 1: a hit on one rank would skip its collectives.",
+        "Use weightTransfer: rank-local for text_encoder, or cache.promptEmbeddings: false, or "
+        "dataParallelSize: 1 with more replicas.",
+    )
+    RESIDENT_LAYERS_NEED_RANK_LOCAL = (
+        "ResidentLayersNeedRankLocal",
+        Kind.REFUSAL,
+        "offload.layerOptions.dit.residentLayers (or legacyOffload.dloResidentLayers) cannot be used with "
+        "AllGather on the DiT.",
+        "Use weightTransfer: rank-local (or dloUseAllgather: false; it defaults to true), or no resident "
+        "layers.",
+    )
+    RESIDENT_LAYERS_ONLY_FOR_DIT = (
+        "ResidentLayersOnlyForDit",
+        Kind.REFUSAL,
+        "offload.layerOptions.text_encoder.residentLayers is above 0, but only the DiT keeps resident layers.",
+        "Remove it, or take text_encoder out of offload.components to keep all of it on the device.",
+    )
+    LAYER_OPTIONS_NEED_LAYER_MODE = (
+        "LayerOptionsNeedLayerMode",
+        Kind.REFUSAL,
+        "offload.layerOptions is set, but offload.mode is module, which moves whole components.",
+        "Use mode: layer, or remove layerOptions.",
+    )
+    LAYER_OPTIONS_FOR_UNSELECTED_COMPONENT = (
+        "LayerOptionsForUnselectedComponent",
+        Kind.REFUSAL,
+        "offload.layerOptions names a component that is not in offload.components.",
+        "Add the component to components, or remove its options.",
+    )
+    LEGACY_OPTION_CONFLICT = (
+        "LegacyOptionConflict",
+        Kind.REFUSAL,
+        "offload is set beside a non-default legacyOffload.dloUseAllgather, dloResidentLayers, "
+        "dloHostRegistrationLimitGib or hostWeightRuntimeMode.",
+        "Remove those options and use offload.layerOptions, or remove offload.",
+    )
+    LEGACY_STRATEGY_CONFLICT = (
+        "LegacyStrategyConflict",
+        Kind.REFUSAL,
+        "offload and the legacyOffload.enable* flags ask for different strategies.",
+        "Remove the flags, or remove offload.",
+    )
+    ALLGATHER_HSDP_CONFLICT = (
+        "AllGatherHsdpConflict",
+        Kind.REFUSAL,
+        "parallel.useHsdp cannot be used with AllGather (offload.layerOptions.*.weightTransfer, or "
+        "legacyOffload.dloUseAllgather): the weights would be sharded twice.",
+        "Use weightTransfer: rank-local (or dloUseAllgather: false), or useHsdp: false.",
+    )
+    HSDP_CACHE_CONFLICT = (
+        "HsdpCacheConflict",
+        Kind.REFUSAL,
+        "cache.backend cannot be used with parallel.useHsdp when parallel.dataParallelSize is above 1: "
+        "FSDP2 gathers each block, and the ranks would skip different ones.",
+        "Use cache.backend: none, or useHsdp: false, or dataParallelSize: 1.",
+    )
+    FALLBACK_CERTAIN = (
+        "FallbackCertain",
+        Kind.REFUSAL,
+        "fallbackPolicy is Fail, but offload always falls back with quantization, parallel.useHsdp, "
+        "parallel.tensorParallelSize above 1 or accelerator.type: cpu.",
+        "Use fallbackPolicy: Allow, or remove that setting, or remove the offload.",
+    )
+    INVALID_FIELD = (
+        "InvalidField",
+        Kind.REFUSAL,
+        "A field is unknown or missing, or has a wrong type or value.",
+        "Correct the field: `kubectl explain ddep.spec` lists them all.",
+    )
+    INVALID_NAME = (
+        "InvalidName",
+        Kind.REFUSAL,
+        "metadata.name also names a Service, so it has at most 63 lower-case letters, digits and '-', "
+        "starts with a letter and does not end with '-'.",
+        "Rename it: flux-1-dev, say, for flux.1-dev.",
+    )
+    INVALID_MANIFEST = (
+        "InvalidManifest",
+        Kind.REFUSAL,
+        "A file cannot be read as Kubernetes YAML or JSON, or is past a limit.",
+        "Correct the file at the line named.",
+    )
+    OPTION_HAS_NO_EFFECT = (
+        "OptionHasNoEffect",
+        Kind.WARNING,
+        "A valid option does nothing beside the other settings.",
+        "Remove the option, or add the setting that it needs.",
+    )
+
+    NO_SAFETENSORS = (
+        "NoSafetensors",
+        Kind.FALLBACK,
+        "The component has only pickled (.bin) weights.",
+        "Save the pipeline again with save_pretrained, which writes safetensors.",
+    )
+    CHECKPOINT_FILE_MISSING = (
+        "CheckpointFileMissing",
+        Kind.FALLBACK,
+        "A weight file or config that the pipeline needs is absent.",
+        "Copy the whole checkpoint again, or correct model.variant.",
+    )
+    MISSING_BINDING = (
+        "MissingBinding",
+        Kind.FALLBACK,
+        "The checkpoint has no entry for some of the model's tensors.",
+        "Use weights that were saved from this config, in diffusers' layout.",
+    )
+    AMBIGUOUS_BINDING = (
+        "AmbiguousBinding",
+        Kind.FALLBACK,
+        "The checkpoint has two entries for one tensor.",
+        "Remove the duplicate, or save the pipeline again with save_pretrained.",
+    )
+    SHAPE_MISMATCH = (
+        "ShapeMismatch",
+        Kind.FALLBACK,
+        "A tensor's shape in the checkpoint differs from the model's.",
+        "Use the config.json that was saved with these weights.",
+    )
+    DTYPE_MISMATCH = (
+        "DtypeMismatch",
+        Kind.FALLBACK,
+        "The checkpoint's dtype is not the one the model runs in, so the weights are cast while loading.",
+        "Use model.dtype: auto, or a checkpoint or model.variant saved in the dtype that you run.",
+    )
+    CUSTOM_WEIGHT_LOADER = (
+        "CustomWeightLoader",
+        Kind.FALLBACK,
+        "The weights need a loader of their own: they are pre-quantised, or fused while loading.",
+        "Use a checkpoint with plain floating-point weights.",
+    )
+    OFFLOAD_UNSUPPORTED = (
+        "OffloadUnsupported",
+        Kind.FALLBACK,
+        "The platform cannot offload, so the model is served without.",
+        "Choose an accelerator.type with a device, or remove the offload.",
+    )
+    NOT_STREAMABLE = (
+        "NotStreamable",
+        Kind.FALLBACK,
+        "No list of blocks was found. With legacyOffload the component stays on the device; with offload "
+        "the worker exits.",
+        "Set role or blocks in model.components, or use offload.mode: module.",
+    )
+    PIN_BUDGET_EXCEEDED = (
+        "PinBudgetExceeded",
+        Kind.FALLBACK,
+        "Some blocks go through staging buffers, because pinning them would pass the budget.",
+        "Raise the memory in resources, or legacyOffload.dloHostRegistrationLimitGib where it is set.",
+    )
+    PINNING_FAILED = (
+        "PinningFailed",
+        Kind.FALLBACK,
+        "The driver refused to pin host memory, so some blocks go through staging buffers.",
+        "Check the node's free memory and locked-memory limit, or set offload.pinMemory: false.",
+    )
+    HOST_STORE_UNAVAILABLE = (
+        "HostStoreUnavailable",
+        Kind.FALLBACK,
+        "A shared host store was asked for and there is none, so the worker holds a private copy.",
+        "Use legacyOffload.hostWeightRuntimeMode: disabled.",
+    )
+    FRESH_MODEL_RETRY = (
+        "FreshModelRetry",
+        Kind.FALLBACK,
+        "Starting from the host-weight plan failed, and a second start with the ordinary loader worked.",
+        "The worker's log has the first failure in full. Please report it, with the model's name.",
+    )
+
+    NOT_IMPLEMENTED = (
+        "NotImplemented",
+        Kind.FATAL,
+        "The spec is valid, but this version of the worker cannot run one of its values.",
+        "Remove the setting that the message names.",
+    )
+    CONFIG_UNREADABLE = (
+        "ConfigUnreadable",
+        Kind.FATAL,
+        "The worker cannot read the config that the operator gave it.",
+        "Use a worker image that is as new as the operator.",
+    )
+    MODEL_NOT_FOUND = (
+        "ModelNotFound",
+        Kind.FATAL,
+        "There is no diffusers pipeline at model.uri.",
+        "Point model.uri at the folder or repository that holds model_index.json.",
+    )
+    MODEL_ACCESS_DENIED = (
+        "ModelAccessDenied",
+        Kind.FATAL,
+        "The worker may not read the model.",
+        "For the Hub, accept the model's terms and set model.tokenSecretRef. For a volume, let the "
+        "worker's user read the files.",
+    )
+    CHECKPOINT_CORRUPT = (
+        "CheckpointCorrupt",
+        Kind.FATAL,
+        "A file of the checkpoint is truncated or damaged.",
+        "Copy or download that file again.",
+    )
+    PIPELINE_UNSUPPORTED = (
+        "PipelineUnsupported",
+        Kind.FATAL,
+        "The pipeline needs remote code, or a class or package that the worker image lacks.",
+        "Use a pipeline of stock diffusers and transformers classes, or an image that has the package.",
+    )
+    INVALID_COMPONENT_OVERRIDE = (
+        "InvalidComponentOverride",
+        Kind.FATAL,
+        "model.components names a component or a block path that the pipeline does not have.",
+        "Use one of the names that the message lists.",
+    )
+    PLATFORM_UNKNOWN = (
+        "PlatformUnknown",
+        Kind.FATAL,
+        "accelerator.type is neither built in nor installed as a plug-in.",
+        "Correct accelerator.type, or use a worker image that has the plug-in.",
+    )
+    ACCELERATOR_MISSING = (
+        "AcceleratorMissing",
+        Kind.FATAL,
+        "The worker sees no device of accelerator.type.",
+        "Check the node's device plug-in, the pod's runtime class, and that the image's torch is built for "
+        "this device. To try without one, use accelerator.type: emulated.",
+    )
+    DRIVER_TOO_OLD = (
+        "DriverTooOld",
+        Kind.FATAL,
+        "The node's driver is older than the image's torch needs.",
+        "Upgrade the driver, or build the worker image with a torch for an older CUDA.",
+    )
+    ATTENTION_BACKEND_UNSUPPORTED = (
+        "AttentionBackendUnsupported",
+        Kind.FATAL,
+        "attentionBackend cannot run on this platform, image or model.",
+        "Choose one that the message lists, or remove attentionBackend.",
+    )
+    LOAD_FAILED = (
+        "LoadFailed",
+        Kind.FATAL,
+        "The library could not build the pipeline or one of its components.",
+        "Check that the checkpoint is whole and loads with plain diffusers.",
+    )
+    BACKEND_FAILED = (
+        "BackendFailed",
+        Kind.FATAL,
+        "The weights could not be placed on the host and the device.",
+        "The worker's log has the failure in full.",
+    )
+    WARMUP_FAILED = (
+        "WarmupFailed",
+        Kind.FATAL,
+        "The pipeline loaded, but could not finish a small generation.",
+        "Check that it runs with plain diffusers, in this dtype, from a prompt alone.",
+    )
+    DEVICE_OUT_OF_MEMORY = (
+        "DeviceOutOfMemory",
+        Kind.FATAL,
+        "The device's memory ran out.",
+        "Use offload.mode: layer for both components, fewer resident layers, or a smaller model.dtype.",
+    )
+    HOST_OUT_OF_MEMORY = (
+        "HostOutOfMemory",
+        Kind.FATAL,
+        "The worker was killed for using more host memory than it may.",
+        "Raise resources.limits.memory, or set offload.pinMemory: false.",
+    )
+    NAME_CONFLICT = (
+        "NameConflict",
+        Kind.FATAL,
+        "An object of the same name exists and does not belong to this resource.",
+        "Delete or rename one of the two.",
+    )
+    CHILD_REJECTED = (
+        "ChildRejected",
+        Kind.FATAL,
+        "The API server refused an object that the operator built from the spec.",
+        "Correct the field that the message names.",
+    )
+
+    STARTING = ("Starting", Kind.PASSING, "A worker is starting; the message gives its stage.")
+    ROLLING_OUT = ("RollingOut", Kind.PASSING, "Pods are being created, replaced or removed.")
+    UNSCHEDULABLE = (
+        "Unschedulable",
+        Kind.PASSING,
+        "No node can take a worker.",
+        "Add a node with free devices, or lower replicas or resources.",
+    )
+    IMAGE_PULL_FAILED = (
+        "ImagePullFailed",
+        Kind.PASSING,
+        "The worker image cannot be pulled.",
+        "Check image (or the chart's worker.image) and imagePullSecrets.",
+    )
+    CONTAINER_CONFIG_ERROR = (
+        "ContainerConfigError",
+        Kind.PASSING,
+        "The kubelet cannot create the container, most often for want of a Secret.",
+        "Create or correct what the message names.",
+    )
+    REPLICA_FAILURE = (
+        "ReplicaFailure",
+        Kind.PASSING,
+        "A quota or an admission policy rejects the pods.",
+        "Change the quota, the policy or the spec as the message asks.",
+    )
+    DOWNLOAD_FAILED = (
+        "DownloadFailed",
+        Kind.PASSING,
+        "The model could not be fetched from the Hub.",
+        "Check that pods can reach the Hub, and have room for the model.",
+    )
+    CHECKPOINT_CHANGED = (
+        "CheckpointChanged",
+        Kind.PASSING,
+        "A checkpoint file was overwritten while the worker streamed from it, so the worker restarts.",
+        "Put new weights in a new folder and change model.uri.",
+    )
+    DEVICE_LOST = (
+        "DeviceLost",
+        Kind.PASSING,
+        "The device stopped working, so the worker restarts.",
+        "If it recurs, check the node's kernel log for device errors.",
+    )
+    RANK_DIED = (
+        "RankDied",
+        Kind.PASSING,
+        "A process that runs the model ended without a word, so the worker restarts.",
+        "See the log of the pod's previous container.",
+    )
+    WORKER_CRASHED = (
+        "WorkerCrashed",
+        Kind.PASSING,
+        "A container ended without a report.",
+        "See the log of the pod's previous container.",
+    )
+    REPORT_UNAVAILABLE = (
+        "ReportUnavailable",
+        Kind.PASSING,
+        "A worker's report could not be read, so it is not known whether it fell back.",
+        "Let the operator reach the pods on port 8000.",
+    )
+    NO_WORKER_READY = ("NoWorkerReady", Kind.PASSING, "No worker serves.")
+
+    ROLLED_OUT = ("RolledOut", Kind.STATE, "Every wanted worker is ready on this generation.")
+    SERVING = ("Serving", Kind.STATE, "At least one worker serves.")
+    SCALED_TO_ZERO = ("ScaledToZero", Kind.STATE, "replicas is 0.")
+    AS_REQUESTED = ("AsRequested", Kind.STATE, "No worker fell back.")
+    NOT_STALLED = ("NotStalled", Kind.STATE, "Nothing needs a person.")
+
+
+_BY_CODE = {reason.value: reason for reason in Reason}
+
+
+def may_pass(code: str) -> bool:
+    """Whether waiting can mend this failure. A code from a newer worker gets the benefit of the doubt."""
+    return code not in _BY_CODE or _BY_CODE[code].kind is Kind.PASSING
+
+
+class Failure(Exception):
+    """An error that has a place in the catalogue."""
+
+    def __init__(self, reason: Reason, message: str, component: str | None = None) -> None:
+        super().__init__(reason, message, component)
+        self.reason, self.message, self.component = reason, message, component
+
+    def __str__(self) -> str:
+        return f"{self.reason}: {self.message}"
+
+
+def describe(error: BaseException) -> str:
+    """A foreign exception as one line for a message."""
+    return " ".join(f"{type(error).__name__}: {error}".split())

@@ -1,0 +1,108 @@
+"""What a worker says of itself, at GET /status and in its termination message.
+
+Every field is bounded, because the operator reads this from a container that users control.
+"""
+
+from enum import StrEnum
+from typing import Literal, Self
+
+from pydantic import Field, ValidationError
+
+from diffusion_api.reasons import Failure
+from diffusion_api.record import Code, Count, Name, Record, Text, clip
+
+REPORT_BYTES = 256 * 1024
+TERMINATION_BYTES = 4096
+MOST_ENTRIES = 64
+
+
+class Stage(StrEnum):
+    """A worker's stages, in order."""
+
+    STARTING = "Starting"
+    FETCHING = "Fetching"
+    PLANNING = "Planning"
+    LOADING = "Loading"
+    WARMING_UP = "WarmingUp"
+    SERVING = "Serving"
+
+
+class Finding(Record):
+    """One occurrence of a reason."""
+
+    reason: Code = Field(description="A code from the catalogue.")
+    component: Name | None = Field(None, description="The pipeline component that it concerns.")
+    message: Text = Field("", description="The facts.")
+    hint: Text = Field("", description="What to change.")
+
+    @classmethod
+    def of(cls, failure: Failure) -> Self:
+        reason = failure.reason
+        return cls(
+            reason=reason.value, component=failure.component, message=failure.message, hint=reason.hint
+        )
+
+
+class ComponentReport(Record):
+    """`device_bytes` is the most weight bytes that the component has had on the device at one time."""
+
+    name: Name
+    role: Name = "other"
+    dtype: Name = ""
+    placement: Name = "device"  # device | streamed | turns
+    backing: Name  # checkpoint_mmap | ordinary_loader
+    blocks: Count = 0
+    resident_blocks: Count = 0
+    weight_bytes: Count = 0
+    non_block_bytes: Count = 0
+    resident_bytes: Count = 0
+    device_bytes: Count = 0
+    pinned_bytes: Count = 0
+    streamed_bytes: Count = 0
+
+
+class Report(Record):
+    """After a failure, `stage` is the one that failed and `error` says why."""
+
+    version: Literal[1] = 1
+    stage: Code
+    backend: Name | None = None
+    platform: Name | None = None
+    device: Name | None = None
+    pipeline: Name | None = None
+    revision: Name | None = None
+    ring_bytes: Count = 0
+    error: Finding | None = None
+    # Required, so that a garbled report never reads as "no fallback".
+    fallback_reasons: list[Finding] = Field(max_length=MOST_ENTRIES)
+    components: list[ComponentReport] = Field([], max_length=MOST_ENTRIES)
+
+    @classmethod
+    def parse(cls, text: str | bytes) -> Self | None:
+        try:
+            return cls.model_validate_json(text) if len(text) <= REPORT_BYTES else None
+        except ValidationError:
+            return None
+
+    def to_json(self) -> bytes:
+        return self.model_dump_json(exclude_none=True).encode()
+
+    def termination_message(self) -> bytes:
+        """Valid JSON within the kubelet's limit. The error is the last thing to be cut."""
+        report = self
+        while len(text := report.to_json()) > TERMINATION_BYTES:
+            cut: dict[str, object]
+            if report.components:
+                cut = {"components": []}
+            elif report.fallback_reasons:
+                cut = {"fallback_reasons": report.fallback_reasons[:-1]}
+            elif report.device or report.pipeline or report.revision:
+                cut = {"device": None, "pipeline": None, "revision": None}
+            elif (error := report.error) and len(error.message) + len(error.hint) > 128:
+                halves = {"message": error.message, "hint": error.hint}
+                halved = {key: clip(value, len(value) // 2 + 1) for key, value in halves.items()}
+                cut = {"error": error.model_copy(update=halved)}
+            else:
+                cut = {"backend": None, "platform": None}
+            report = report.model_copy(update=cut)
+        return text

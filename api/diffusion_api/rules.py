@@ -1,0 +1,214 @@
+"""The rules that span fields, each stated twice: in CEL for the API server, and in Python for all else.
+
+Both forms say when a spec is *broken*. A property test against a real API server keeps them equal.
+"""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from diffusion_api import uri
+from diffusion_api.policy import Policy, legacy_strategy
+from diffusion_api.reasons import Reason
+from diffusion_api.spec import LayerOptions, LegacyOffload, WorkerSpec
+
+NAME_PATTERN = "[a-z]([-a-z0-9]{0,61}[a-z0-9])?"
+NAME_MESSAGE = f"{Reason.INVALID_NAME}: {Reason.INVALID_NAME.meaning} {Reason.INVALID_NAME.hint}"
+_COMPONENT_NAME = "[A-Za-z0-9_]{1,63}"
+
+
+@dataclass(frozen=True)
+class Rule:
+    reason: Reason
+    field: str  # Where the error points, below `spec`.
+    cel: str
+    broken: Callable[[WorkerSpec, Policy], bool]
+    text: str = ""  # For rules that share a reason; the others speak with the catalogue's words.
+
+    @property
+    def message(self) -> str:
+        return f"{self.reason}: {self.text or f'{self.reason.meaning} {self.reason.hint}'}"
+
+
+def _get(path: str, default: str) -> str:
+    return f"self.?{path.replace('.', '.?')}.orValue({default})"
+
+
+def _has(path: str) -> str:
+    return f"self.?{path.replace('.', '.?')}.hasValue()"
+
+
+def _option(component: str, name: str, default: str) -> str:
+    return _get(f"offload.layerOptions.{component}.{name}", default)
+
+
+def _legacy(name: str, default: str) -> str:
+    return _get(f"legacyOffload.{name}", default)
+
+
+_NONE, _EMPTY = "'none'", "''"
+_DIT_GATHERS = _option("dit", "weightTransfer", _EMPTY) + " == 'allgather'"
+_ENCODER_GATHERS = _option("text_encoder", "weightTransfer", _EMPTY) + " == 'allgather'"
+_DIT_RESIDENTS = _option("dit", "residentLayers", "0") + " > 0"
+_DLO = _legacy("enableDistributedLayerwiseOffload", "false")
+_DLO_GATHERS = _legacy("dloUseAllgather", "true")
+_DLO_RESIDENTS = _legacy("dloResidentLayers", "0") + " > 0"
+_GATHERS = f"(has(self.offload) ? {_DIT_GATHERS} || {_ENCODER_GATHERS} : {_DLO} && {_DLO_GATHERS})"
+_LEGACY_STRATEGY = (
+    f"({_DLO} ? 'distributed' : {_legacy('enableLayerwiseOffload', 'false')} ? 'layer' : "
+    f"{_legacy('enableCpuOffload', 'false')} ? 'module' : 'none')"
+)
+_STRATEGY = (
+    f"(self.offload.mode == 'layer' && ({_DIT_GATHERS} || {_ENCODER_GATHERS} || {_DIT_RESIDENTS}) "
+    "? 'distributed' : self.offload.mode)"
+)
+_DATA_PARALLEL = _get("parallel.dataParallelSize", "1") + " > 1"
+_HSDP = _get("parallel.useHsdp", "false")
+_CACHED = _get("cache.backend", _NONE) + " != 'none'"
+_TYPE = _get("accelerator.type", "'cuda'")
+_DIT_OPTIONS, _ENCODER_OPTIONS = _has("offload.layerOptions.dit"), _has("offload.layerOptions.text_encoder")
+
+_LEGACY_OPTIONS = (
+    "dlo_use_allgather",
+    "dlo_resident_layers",
+    "dlo_host_registration_limit_gib",
+    "host_weight_runtime_mode",
+)
+
+
+def changed_legacy_options(spec: WorkerSpec) -> list[str]:
+    """The legacy options that are off their defaults, by their names in a manifest."""
+    fields = {name: LegacyOffload.model_fields[name] for name in _LEGACY_OPTIONS}
+    return [str(f.alias) for name, f in fields.items() if getattr(spec.legacy_offload, name) != f.default]
+
+
+def _options(spec: WorkerSpec) -> LayerOptions:
+    return spec.offload.layer_options if spec.offload else LayerOptions()
+
+
+def _ranks_skip_blocks(spec: WorkerSpec) -> bool:
+    return spec.parallel.data_parallel_size > 1 and spec.cache.backend != "none"
+
+
+def _residents_gather(spec: WorkerSpec, policy: Policy) -> bool:
+    legacy = spec.legacy_offload
+    compact = policy.resident_layers > 0 and "dit" in policy.allgather
+    return compact or (legacy.dlo_resident_layers > 0 and legacy.dlo_use_allgather)
+
+
+def _always_falls_back(spec: WorkerSpec) -> bool:
+    parallel = spec.parallel
+    relaid = spec.quantization != "none" or parallel.use_hsdp or parallel.tensor_parallel_size > 1
+    return relaid or spec.accelerator.type == "cpu"
+
+
+RULES = (
+    Rule(
+        Reason.ALLGATHER_CACHE_CONFLICT,
+        "cache.backend",
+        f"{_DATA_PARALLEL} && {_CACHED} && {_GATHERS}",
+        lambda spec, policy: _ranks_skip_blocks(spec) and bool(policy.allgather),
+    ),
+    Rule(
+        Reason.ALLGATHER_PROMPT_CACHE_CONFLICT,
+        "cache.promptEmbeddings",
+        f"{_DATA_PARALLEL} && {_get('cache.promptEmbeddings', 'false')} && {_ENCODER_GATHERS}",
+        lambda spec, policy: (
+            spec.parallel.data_parallel_size > 1
+            and spec.cache.prompt_embeddings
+            and "text_encoder" in policy.allgather
+        ),
+    ),
+    Rule(
+        Reason.RESIDENT_LAYERS_NEED_RANK_LOCAL,
+        "",
+        f"({_DIT_RESIDENTS} && {_DIT_GATHERS}) || ({_DLO_RESIDENTS} && {_DLO_GATHERS})",
+        _residents_gather,
+    ),
+    Rule(
+        Reason.RESIDENT_LAYERS_ONLY_FOR_DIT,
+        "offload.layerOptions.text_encoder.residentLayers",
+        _option("text_encoder", "residentLayers", "0") + " > 0",
+        lambda spec, _: (given := _options(spec).text_encoder) is not None and given.resident_layers > 0,
+    ),
+    Rule(
+        Reason.LAYER_OPTIONS_NEED_LAYER_MODE,
+        "offload.layerOptions",
+        f"({_DIT_OPTIONS} || {_ENCODER_OPTIONS}) && self.offload.mode == 'module'",
+        lambda spec, policy: bool(_options(spec).given()) and policy.strategy == "model_level",
+    ),
+    Rule(
+        Reason.LAYER_OPTIONS_FOR_UNSELECTED_COMPONENT,
+        "offload.layerOptions",
+        f"({_DIT_OPTIONS} && !('dit' in self.offload.components)) || "
+        f"({_ENCODER_OPTIONS} && !('text_encoder' in self.offload.components))",
+        lambda spec, policy: any(name not in policy.components for name in _options(spec).given()),
+    ),
+    Rule(
+        Reason.LEGACY_OPTION_CONFLICT,
+        "legacyOffload",
+        f"has(self.offload) && (!{_DLO_GATHERS} || {_DLO_RESIDENTS} || "
+        f"{_legacy('dloHostRegistrationLimitGib', '0.0')} > 0.0 || "
+        f"{_legacy('hostWeightRuntimeMode', repr('disabled'))} != 'disabled')",
+        lambda spec, _: spec.offload is not None and bool(changed_legacy_options(spec)),
+    ),
+    Rule(
+        Reason.LEGACY_STRATEGY_CONFLICT,
+        "legacyOffload",
+        f"has(self.offload) && !({_LEGACY_STRATEGY} in ['none', {_STRATEGY}])",
+        lambda spec, policy: legacy_strategy(spec.legacy_offload) not in ("none", policy.strategy),
+    ),
+    Rule(
+        Reason.ALLGATHER_HSDP_CONFLICT,
+        "parallel.useHsdp",
+        f"{_HSDP} && {_GATHERS}",
+        lambda spec, policy: spec.parallel.use_hsdp and bool(policy.allgather),
+    ),
+    Rule(
+        Reason.HSDP_CACHE_CONFLICT,
+        "cache.backend",
+        f"{_HSDP} && {_DATA_PARALLEL} && {_CACHED}",
+        lambda spec, _: spec.parallel.use_hsdp and _ranks_skip_blocks(spec),
+    ),
+    Rule(
+        Reason.FALLBACK_CERTAIN,
+        "fallbackPolicy",
+        f"{_get('fallbackPolicy', _EMPTY)} == 'Fail' && (has(self.offload) || {_LEGACY_STRATEGY} != 'none') "
+        f"&& ({_get('quantization', _NONE)} != 'none' || {_HSDP} || "
+        f"{_get('parallel.tensorParallelSize', '1')} > 1 || {_TYPE} == 'cpu')",
+        lambda spec, policy: (
+            spec.fallback_policy == "Fail" and policy.strategy != "none" and _always_falls_back(spec)
+        ),
+    ),
+    Rule(
+        Reason.INVALID_FIELD,
+        "model.uri",
+        f"!self.model.uri.matches(r'^({uri.FORM})$') || self.model.uri.matches(r'{uri.CLAIM_TOO_LONG}')",
+        lambda spec, _: not uri.is_well_formed(spec.model.uri),
+        "model.uri has none of the three forms. Use hf://owner/name[@revision], pvc://claim/path or "
+        "file:///absolute/path.",
+    ),
+    Rule(
+        Reason.INVALID_FIELD,
+        "model.uri",
+        f"self.model.uri.matches(r'{uri.PARENT_SEGMENT}')",
+        lambda spec, _: uri.climbs(spec.model.uri),
+        "model.uri has a '..' segment, which could lead out of its claim. Give the path from the top.",
+    ),
+    Rule(
+        Reason.INVALID_FIELD,
+        "model.components",
+        f"has(self.model.components) && !self.model.components.all(k, k.matches('^{_COMPONENT_NAME}$'))",
+        lambda spec, _: not all(re.fullmatch(_COMPONENT_NAME, name) for name in spec.model.components),
+        "a key of model.components is not 1 to 63 letters, digits and '_'. Use a name from the pipeline's "
+        "model_index.json, such as text_encoder_2.",
+    ),
+    Rule(
+        Reason.INVALID_FIELD,
+        "accelerator.linkRate",
+        f"{_has('accelerator.linkRate')} && {_TYPE} != 'emulated'",
+        lambda spec, _: spec.accelerator.link_rate is not None and spec.accelerator.type != "emulated",
+        "accelerator.linkRate sets the speed of an emulated link. Remove it, or use accelerator.type: "
+        "emulated.",
+    ),
+)

@@ -1,0 +1,260 @@
+"""The spec of a DiffusionDeployment. The CRD and the reference page are generated from it."""
+
+from typing import Annotated, Literal
+
+from pydantic import ConfigDict, Field
+
+from diffusion_api.fields import LABEL, QUALIFIED, SUBDOMAIN, ObjectName, Quantity, Section
+
+Selector = Literal["dit", "text_encoder"]
+Role = Literal["dit", "text_encoder", "image_encoder", "vae", "other"]
+Dtype = Literal["auto", "bfloat16", "float16", "float32"]
+BlockPath = Annotated[str, Field(max_length=253, pattern="^[A-Za-z0-9_]+([.][A-Za-z0-9_]+)*$")]
+
+# The built-in accelerator types, each with the resource that its device plug-in advertises.
+ACCELERATORS: dict[str, str | None] = {
+    "cuda": "nvidia.com/gpu",
+    "rocm": "amd.com/gpu",
+    "xpu": "gpu.intel.com/i915",
+    "npu": "huawei.com/Ascend910",
+    "musa": "mthreads.com/gpu",
+    "cpu": None,
+    "emulated": None,
+}
+
+
+class SecretKeyRef(Section):
+    name: ObjectName = Field(description="Name of a Secret in the resource's namespace.")
+    key: str = Field(
+        "token", max_length=253, pattern="^[-._A-Za-z0-9]+$", description="The key within the Secret."
+    )
+
+
+class ComponentOverride(Section):
+    role: Role | None = Field(None, description="What the component is, where discovery gets it wrong.")
+    blocks: list[BlockPath] | None = Field(
+        None,
+        min_length=1,
+        max_length=32,
+        description="Dotted paths of the module lists whose members are streamed, such as "
+        "transformer_blocks. A path to a single module makes that module one block.",
+    )
+    on_demand: bool = Field(
+        False,
+        description="Keep the component on the host, and put all of it on the device only while it runs.",
+    )
+    dtype: Dtype | None = Field(None, description="This component's dtype, in place of model.dtype.")
+
+
+class Model(Section):
+    uri: str = Field(
+        max_length=1024,
+        description="Where the diffusers pipeline is: hf://owner/name[@revision], pvc://claim/path, or "
+        "file:///path within the worker's container.",
+    )
+    dtype: Dtype = Field(
+        "auto",
+        description="The dtype that DiTs and encoders run in; auto is each one's own in the checkpoint. "
+        "VAEs keep their own.",
+    )
+    variant: str | None = Field(
+        None,
+        max_length=63,
+        pattern="^[A-Za-z0-9_]+$",
+        description="Which weight files to read, such as fp16. Components without it use their plain files.",
+    )
+    token_secret_ref: SecretKeyRef | None = Field(None, description="A Hub token, for hf:// models.")
+    cache_claim_name: ObjectName | None = Field(
+        None, description="A PersistentVolumeClaim that keeps hf:// downloads between pods."
+    )
+    components: dict[str, ComponentOverride] = Field(
+        {}, max_length=32, description="Overrides of discovery and dtype, by name in model_index.json."
+    )
+
+
+class Accelerator(Section):
+    type: str = Field(
+        "cuda",
+        max_length=63,
+        pattern=f"^{LABEL}$",
+        description=f"One of {', '.join(ACCELERATORS)}, or a plug-in's name. emulated runs the offload "
+        "engine on the CPU.",
+    )
+    resource_name: str | None = Field(
+        None,
+        max_length=253,
+        pattern=f"^{SUBDOMAIN}/{QUALIFIED}$",
+        description="The resource to request for each rank, and the taint to tolerate. By default the "
+        "type's usual one (nvidia.com/gpu for cuda), and none for cpu, emulated and plug-ins.",
+    )
+    link_rate: Quantity | None = Field(
+        None, description="For emulated only: bytes a second from host to device. Absent or 0: no limit."
+    )
+
+    @property
+    def resource(self) -> str | None:
+        return self.resource_name or ACCELERATORS.get(self.type)
+
+
+class ComponentLayerOptions(Section):
+    weight_transfer: Literal["rank-local", "allgather"] = Field(
+        "rank-local",
+        description="rank-local: each rank copies whole blocks. allgather: each data-parallel rank copies "
+        "a share and gathers the rest.",
+    )
+    resident_layers: int = Field(
+        0, ge=0, le=100_000, description="Blocks of each DiT that stay on the device, spread over the model."
+    )
+
+
+class LayerOptions(Section):
+    model_config = ConfigDict(alias_generator=None)  # These keys are component names.
+
+    dit: ComponentLayerOptions | None = Field(None, description="Options for the DiTs.")
+    text_encoder: ComponentLayerOptions | None = Field(None, description="Options for the text encoders.")
+
+    def given(self) -> dict[Selector, ComponentLayerOptions]:
+        both: dict[Selector, ComponentLayerOptions | None] = {
+            "dit": self.dit,
+            "text_encoder": self.text_encoder,
+        }
+        return {name: options for name, options in both.items() if options}
+
+
+class Offload(Section):
+    mode: Literal["module", "layer"] = Field(
+        description="module: whole components take turns on the device. layer: their blocks are streamed."
+    )
+    components: list[Selector] = Field(
+        min_length=1, max_length=8, description="What to offload. dit covers transformers and UNets."
+    )
+    layer_options: LayerOptions = Field(LayerOptions(), description="Options per component, in layer mode.")
+    pin_memory: bool | None = Field(
+        None,
+        description="true keeps the weights in pinned host memory, the fastest source. false streams them "
+        "from the checkpoint's mapping through small staging buffers. Absent: legacyOffload.pinCpuMemory.",
+    )
+
+
+class LegacyOffload(Section):
+    enable_cpu_offload: bool = Field(False, description="Ask for model_level.")
+    enable_layerwise_offload: bool = Field(False, description="Ask for layer_wise; beats enableCpuOffload.")
+    enable_distributed_layerwise_offload: bool = Field(
+        False, description="Ask for distributed_layer_wise; beats both other flags."
+    )
+    dlo_use_allgather: bool = Field(True, description="Under distributed_layer_wise, use AllGather.")
+    dlo_resident_layers: int = Field(
+        0, ge=0, le=100_000, description="Under distributed_layer_wise, DiT blocks that stay on the device."
+    )
+    dlo_host_registration_limit_gib: float = Field(
+        0,
+        ge=0,
+        le=1_000_000,
+        description="Under distributed_layer_wise, the most GiB of weights to pin. 0: no cap.",
+    )
+    host_weight_runtime_mode: Literal["disabled", "preferred", "required"] = Field(
+        "disabled",
+        description="Ask for a host store shared between pods. There is none yet, so preferred falls back "
+        "and required exits, both with HostStoreUnavailable.",
+    )
+    pin_cpu_memory: bool = Field(True, description="As offload.pinMemory, which wins.")
+
+
+class Parallel(Section):
+    data_parallel_size: int = Field(
+        1, ge=1, le=64, description="Ranks in a pod that take different requests."
+    )
+    tensor_parallel_size: int = Field(1, ge=1, le=64, description="Ranks that split each layer between them.")
+    use_hsdp: bool = Field(False, description="Shard the DiT over the data-parallel ranks with FSDP2.")
+
+    @property
+    def ranks(self) -> int:
+        return self.data_parallel_size * self.tensor_parallel_size
+
+
+class Cache(Section):
+    backend: Literal["none", "first_block", "mag_cache", "cache_dit"] = Field(
+        "none", description="A cache that skips DiT blocks on some steps."
+    )
+    prompt_embeddings: bool = Field(False, description="Reuse the embeddings of repeated prompts.")
+
+
+class Rollout(Section):
+    startup_timeout_seconds: int = Field(
+        1800,
+        ge=1,
+        le=86_400,
+        description="How long a worker may take to be scheduled, fetch, load and warm up before the resource "
+        "is Stalled.",
+    )
+
+
+class ResourceAmounts(Section):
+    cpu: Quantity | None = Field(None, description="Cores.")
+    memory: Quantity | None = Field(None, description="Host memory, which holds the offloaded weights.")
+    ephemeral_storage: Quantity | None = Field(
+        None, alias="ephemeral-storage", description="Node disk, which holds downloads without a cache claim."
+    )
+
+
+class Resources(Section):
+    requests: ResourceAmounts = Field(ResourceAmounts(), description="What the scheduler reserves.")
+    limits: ResourceAmounts = Field(ResourceAmounts(), description="What the worker may not exceed.")
+
+
+class LocalObjectRef(Section):
+    name: ObjectName = Field(description="Name of a Secret in the resource's namespace.")
+
+
+class WorkerSpec(Section):
+    """The fields that a worker reads."""
+
+    model: Model = Field(description="The pipeline to serve.")
+    accelerator: Accelerator = Field(Accelerator(), description="The device that each rank runs on.")
+    offload: Offload | None = Field(None, description="What to keep in host memory. Absent: no offload.")
+    legacy_offload: LegacyOffload = Field(
+        LegacyOffload(), description="vLLM-Omni's older offload flags. They select the DiT alone."
+    )
+    parallel: Parallel = Field(
+        Parallel(),
+        description="Ranks in a pod: data times tensor, one device each. Workers run only the defaults so far, "
+        "and exit with NotImplemented otherwise.",
+    )
+    cache: Cache = Field(
+        Cache(), description="Caches. Workers run none so far, and exit with NotImplemented if one is set."
+    )
+    quantization: Literal["none", "int8", "fp8"] = Field(
+        "none",
+        description="Weight-only quantisation while loading. Workers run only none so far, and exit with "
+        "NotImplemented otherwise.",
+    )
+    fallback_policy: Literal["Allow", "Fail"] = Field(
+        "Allow", description="Fail: a worker that would fall back exits with the reason instead."
+    )
+    attention_backend: str | None = Field(
+        None,
+        max_length=63,
+        pattern="^[a-z0-9_]+$",
+        description="The DiTs' attention backend, by its name in diffusers, such as native or _native_cudnn. "
+        "The worker checks it against its platform.",
+    )
+
+
+class Spec(WorkerSpec):
+    """What to serve, and how."""
+
+    replicas: int = Field(1, ge=0, le=10_000, description="Worker pods.")
+    rollout: Rollout = Field(Rollout(), description="How workers are started and replaced.")
+    image: str | None = Field(
+        None,
+        max_length=512,
+        pattern="^[!-~]+$",
+        description="The worker image. Absent: the operator's default.",
+    )
+    image_pull_secrets: list[LocalObjectRef] = Field(
+        [], max_length=16, description="Secrets for pulling the worker image."
+    )
+    resources: Resources = Field(
+        Resources(),
+        description="The worker's host resources. Devices are added from accelerator and parallel.",
+    )

@@ -1,0 +1,68 @@
+"""The status of a DiffusionDeployment."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from diffusion_api.policy import Policy
+from diffusion_api.record import Code, Name, Record, Text
+from diffusion_api.report import Finding
+
+MOST_WORKERS = 16
+MOST_FALLBACKS = 16
+
+ConditionType = Literal["Ready", "Available", "Reconciling", "Stalled", "Fallback"]
+
+
+class Condition(Record):
+    type: Code = Field(
+        description="Ready: this generation is fully rolled out. Available: at least one worker serves. "
+        "Reconciling: work is under way. Stalled: a person must act. Fallback: a worker serves in another "
+        "way than asked."
+    )
+    status: Literal["True", "False", "Unknown"] = Field(description="Whether it holds.")
+    reason: Code = Field(description="A code from the catalogue.")
+    message: Text = Field(description="The facts, and what to change.")
+    observed_generation: int = Field(description="The generation that it was derived from.")
+    last_transition_time: str = Field(
+        max_length=40, json_schema_extra={"format": "date-time"}, description="When status last changed."
+    )
+
+
+class FallbackGroup(Finding):
+    pods: int = Field(description="How many serving pods report it.")
+
+
+class Worker(Record):
+    pod: Name = Field(description="The pod's name.")
+    node: Name | None = Field(None, description="The node that it runs on.")
+    ready: bool = Field(description="Whether it takes requests.")
+    stage: Code = Field(
+        description="Pending, Starting, Fetching, Planning, Loading, WarmingUp, Serving or Failed."
+    )
+    backend: Name | None = Field(None, description="The offload strategy really enabled.")
+    platform: Name | None = Field(None, description="The platform really used.")
+    reason: Code | None = Field(None, description="Why it is not ready.")
+
+
+class Status(Record):
+    """What really runs, and why that differs from what was asked."""
+
+    observed_generation: int = Field(-1, description="The generation that this status describes.")
+    replicas: int = Field(0, description="Worker pods that exist and are not ending.")
+    ready_replicas: int = Field(0, description="Worker pods that serve.")
+    selector: Name | None = Field(None, description="The label selector of the worker pods.")
+    url: Name | None = Field(None, description="The Service's address within the cluster.")
+    policy: Policy | None = Field(None, description="What the last valid spec resolves to.")
+    fallback_reasons: list[FallbackGroup] = Field(
+        [], max_length=MOST_FALLBACKS, description="Every fallback, grouped over pods and sorted."
+    )
+    workers: list[Worker] = Field(
+        [], max_length=MOST_WORKERS, description="Worker pods, troubled ones first."
+    )
+    conditions: list[Condition] = Field(
+        [],
+        max_length=8,
+        json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]},
+        description="Ready, Available, Reconciling, Stalled and Fallback.",
+    )

@@ -1,0 +1,146 @@
+"""The verdict on a spec: every problem with its field, or the policy and any warnings."""
+
+import difflib
+import re
+import typing
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from diffusion_api import rules
+from diffusion_api.policy import Policy, resolve
+from diffusion_api.reasons import Failure, Reason
+from diffusion_api.record import clip
+from diffusion_api.spec import ACCELERATORS, Spec, WorkerSpec
+
+FieldPath = tuple[str | int, ...]
+S = TypeVar("S", bound=WorkerSpec)
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A refusal or a warning. The message begins with the reason's code."""
+
+    reason: Reason
+    message: str
+    path: FieldPath = ()
+
+    @classmethod
+    def at(cls, path: FieldPath, text: str, reason: Reason = Reason.INVALID_FIELD) -> "Problem":
+        dotted = "".join(f"[{part}]" if isinstance(part, int) else f".{clip(part, 64)}" for part in path)
+        return cls(reason, f"{reason}: {dotted[1:]} {text}", path)
+
+
+@dataclass(frozen=True)
+class Verdict(Generic[S]):
+    """`spec` and `policy` are set exactly when there are no problems."""
+
+    problems: tuple[Problem, ...] = ()
+    warnings: tuple[Problem, ...] = ()
+    spec: S | None = None
+    policy: Policy | None = None
+
+    def require(self) -> S:
+        """The spec, or a Failure under the first problem's reason that tells of all of them."""
+        if self.spec is None:
+            reason = self.problems[0].reason
+            text = " ".join(problem.message for problem in self.problems)
+            raise Failure(reason, text.removeprefix(f"{reason}: "))
+        return self.spec
+
+
+def judge(raw: object, schema: type[S]) -> Verdict[S]:
+    """Check the `spec` of a resource. As in the API server, rules run only on a spec of the right shape."""
+    try:
+        spec = schema.model_validate(raw)
+    except ValidationError as error:
+        return Verdict(tuple(_explain(schema, detail) for detail in error.errors()))
+    policy = resolve(spec)
+    problems = tuple(
+        Problem(rule.reason, rule.message, ("spec", *filter(None, rule.field.split("."))))
+        for rule in rules.RULES
+        if rule.broken(spec, policy)
+    )
+    return Verdict(problems) if problems else Verdict((), tuple(_warnings(spec, policy)), spec, policy)
+
+
+def judge_resource(name: str, raw: object) -> Verdict[Spec]:
+    """Check a resource's name and spec."""
+    verdict = judge(raw, Spec)
+    if re.fullmatch(rules.NAME_PATTERN, name):
+        return verdict
+    problem = Problem(Reason.INVALID_NAME, rules.NAME_MESSAGE, ("metadata", "name"))
+    return Verdict((problem, *verdict.problems))
+
+
+def suggest(word: object, choices: Iterable[str]) -> str:
+    """The end of a message about an unknown word: the nearest choice, or all of them."""
+
+    def folded(text: str) -> str:
+        return re.sub("[-_ ]", "", text[:64].lower())
+
+    by_fold = {folded(choice): choice for choice in choices}
+    if near := difflib.get_close_matches(folded(str(word)), by_fold, n=1, cutoff=0.7):
+        return f"Did you mean '{by_fold[near[0]]}'?"
+    return f"Use one of: {', '.join(by_fold.values())}."
+
+
+def _explain(schema: type[BaseModel], detail: Mapping[str, Any]) -> Problem:
+    where, given = detail["loc"], clip(repr(detail["input"]), 60)
+    match detail["type"]:
+        case "extra_forbidden":
+            text = f"is not a field. {suggest(where[-1], _fields_at(schema, where[:-1]))}"
+        case "literal_error":
+            choices = re.findall("'([^']*)'", detail["ctx"]["expected"])
+            text = f"cannot be {given}. {suggest(detail['input'], choices)}"
+        case "missing":
+            text = "is required. Add it."
+        case "model_type" | "dict_type":
+            text = f"must be a mapping of fields, not {given}."
+        case "value_error":
+            text = f"is {given}, but {detail['ctx']['error']}."
+        case _:
+            text = f"is {given}, but {re.sub('^[A-Za-z]+ should', 'must', detail['msg'])}."
+    return Problem.at(("spec", *where), text)
+
+
+def _fields_at(schema: type[BaseModel], path: FieldPath) -> list[str]:
+    fields = {field.alias or name: field for name, field in schema.model_fields.items()}
+    if not path:
+        return list(fields)
+    annotation = fields[str(path[0])].annotation
+    members = (annotation, *typing.get_args(annotation))
+    section = next(m for m in members if isinstance(m, type) and issubclass(m, BaseModel))
+    return _fields_at(section, path[2:] if typing.get_origin(annotation) in (list, dict) else path[1:])
+
+
+def _warnings(spec: WorkerSpec, policy: Policy) -> Iterator[Problem]:
+    def idle(path: str, why: str) -> Problem:
+        return Problem.at(("spec", *path.split(".")), f"has no effect {why}", Reason.OPTION_HAS_NO_EFFECT)
+
+    if spec.parallel.data_parallel_size == 1:
+        for name in policy.allgather:
+            compact = f"offload.layerOptions.{name}.weightTransfer"
+            path = compact if spec.offload else "legacyOffload.dloUseAllgather"
+            yield idle(path, "with parallel.dataParallelSize: 1, since one rank has nothing to gather.")
+    for option in rules.changed_legacy_options(spec):
+        if policy.strategy == "none":
+            yield idle(f"legacyOffload.{option}", "without an offload strategy.")
+        elif option.startswith("dlo") and policy.strategy != "distributed_layer_wise":
+            yield idle(f"legacyOffload.{option}", "without enableDistributedLayerwiseOffload.")
+        elif option == "dloHostRegistrationLimitGib" and not policy.pin_memory:
+            yield idle(f"legacyOffload.{option}", "with pinCpuMemory: false.")
+    if not spec.model.uri.startswith("hf://"):
+        hub = {"tokenSecretRef": spec.model.token_secret_ref, "cacheClaimName": spec.model.cache_claim_name}
+        yield from (idle(f"model.{name}", "unless model.uri is hf://.") for name in hub if hub[name])
+    for component, override in spec.model.components.items():
+        if override.blocks and (override.on_demand or "layer" not in policy.strategy):
+            yield idle(f"model.components.{component}.blocks", "unless the component's layers are streamed.")
+    if spec.accelerator.type not in ACCELERATORS and not spec.accelerator.resource_name:
+        advice = suggest(spec.accelerator.type, ACCELERATORS)
+        yield idle(
+            "accelerator.type",
+            f"on scheduling: it is not built in, so pods get no device without resourceName. {advice}",
+        )

@@ -1,0 +1,78 @@
+"""Specs with known verdicts, checked both in Python and on an API server.
+
+data/offload-policy.jsonl holds the verdicts of vLLM-Omni 0.30's resolver. FURTHER_CASES cover our own rules.
+"""
+
+import json
+from pathlib import Path
+
+from diffusion_api import names
+
+MODEL = {"model": {"uri": "hf://owner/name"}}
+CASES = [json.loads(line) for line in (Path(__file__).parent / "data/offload-policy.jsonl").open()]
+LAYER = {"mode": "layer", "components": ["dit"]}
+GATHER = LAYER | {"layerOptions": {"dit": {"weightTransfer": "allgather"}}}
+
+
+def resource(name, spec):
+    return {"apiVersion": names.API_VERSION, "kind": names.KIND, "metadata": {"name": name}, "spec": spec}
+
+
+def _case(reason, **spec):
+    return {"spec": spec, "valid": reason is None, "reason": reason}
+
+
+_HSDP, _TWO = {"useHsdp": True}, {"dataParallelSize": 2}
+_DLO = {"enableDistributedLayerwiseOffload": True}
+GOOD_URIS = [
+    "hf://gpt2",
+    "hf://black-forest-labs/FLUX.1-dev@refs/pr/3",
+    "pvc://models",
+    "pvc://my.models/a b/modèle/..x/$(HOME)/%2e%2e",
+    "file:///models/flux/",
+]
+BAD_URIS = [
+    "",
+    "owner/name",
+    "s3://bucket/key",
+    "hf://a/b/c",
+    "hf://a/b@",
+    "hf://a/b@x/../y",
+    "hf://a/b\n",
+    "pvc://",
+    "pvc:///path",
+    "pvc://Models/x",
+    "pvc://../x",
+    "pvc://models/..",
+    "pvc://models/a/../../etc",
+    "pvc://models/a\x00b",
+    f"pvc://{'a' * 254}/x",
+    "file://relative",
+    "file:///a/../b",
+]
+FURTHER_CASES = [
+    _case("AllGatherHsdpConflict", offload=GATHER, parallel=_HSDP),
+    _case("AllGatherHsdpConflict", legacyOffload=_DLO, parallel=_HSDP | _TWO),
+    _case(None, legacyOffload=_DLO | {"dloUseAllgather": False}, parallel=_HSDP | _TWO),
+    _case("HsdpCacheConflict", parallel=_HSDP | _TWO, cache={"backend": "mag_cache"}),
+    _case(None, parallel=_HSDP, cache={"backend": "mag_cache"}),
+    _case("FallbackCertain", offload=LAYER, fallbackPolicy="Fail", quantization="int8"),
+    _case("FallbackCertain", offload=LAYER, fallbackPolicy="Fail", parallel={"tensorParallelSize": 2}),
+    _case("FallbackCertain", offload=LAYER, fallbackPolicy="Fail", parallel=_HSDP),
+    _case(
+        "FallbackCertain",
+        legacyOffload={"enableCpuOffload": True},
+        fallbackPolicy="Fail",
+        accelerator={"type": "cpu"},
+    ),
+    _case(None, fallbackPolicy="Fail", quantization="int8"),
+    _case(None, offload=LAYER, quantization="int8"),
+    _case("LayerOptionsNeedLayerMode", offload=LAYER | {"mode": "module", "layerOptions": {"dit": {}}}),
+    _case("InvalidField", offload=LAYER | {"components": []}),
+    _case("InvalidField", accelerator={"linkRate": "1G"}),
+    _case(None, accelerator={"type": "emulated", "linkRate": "1G"}),
+    _case(None, offload=LAYER | {"pinMemory": None}, cache=None, replicas=2.0),
+    _case("InvalidField", model={"uri": "hf://a/b", "components": {"a/b": {}}}),
+    *(_case(None, model={"uri": uri}) for uri in GOOD_URIS),
+    *(_case("InvalidField", model={"uri": uri}) for uri in BAD_URIS),
+]
