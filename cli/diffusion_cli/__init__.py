@@ -1,0 +1,1 @@
+"""diffusionctl: checks and converts manifests, with no cluster and no torch."""

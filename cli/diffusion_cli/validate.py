@@ -1,0 +1,74 @@
+"""diffusionctl validate: the API server's verdict, offline."""
+
+import json
+from collections.abc import Iterable, Iterator
+from typing import Annotated, Any, Literal
+
+import typer
+
+from diffusion_api import manifests, names
+from diffusion_api.manifests import Manifest
+from diffusion_api.policy import Policy
+from diffusion_api.record import clip
+from diffusion_api.spec import Spec
+from diffusion_api.validation import Problem, Verdict
+
+
+def validate(
+    files: Annotated[
+        list[str],
+        typer.Option("--filename", "-f", help="A file, a folder, or - for standard input. Repeatable."),
+    ],
+    output: Annotated[Literal["text", "json"], typer.Option("--output", "-o", help="The format.")] = "text",
+) -> None:
+    """Check manifests as the API server would. Exits with 1 if any is invalid."""
+    found = list(manifests.load(files))
+    judged = [(manifest, manifest.verdict) for manifest in found if manifest.verdict]
+    if output == "json":
+        typer.echo(json.dumps([_entry(*pair) for pair in judged], indent=2))
+    else:
+        for pair in judged:
+            typer.echo("\n".join(lines(*pair)))
+    if not judged:
+        typer.echo(f"No {names.KIND} among the {len(found)} objects in {', '.join(files)}.", err=True)
+    if not found or any(verdict.problems for _, verdict in judged):
+        raise typer.Exit(1)
+
+
+def lines(manifest: Manifest, verdict: Verdict[Spec]) -> Iterator[str]:
+    """A verdict in the form that editors and CI logs turn into links."""
+    name = f"{clip(manifest.name, 80)}: " if manifest.name else ""
+    for level, problems in (("error", verdict.problems), ("warning", verdict.warnings)):
+        for problem in problems:
+            yield f"{manifest.locate(problem)}: {level}: {name}{problem.message}"
+    if verdict.policy:
+        yield f"{manifest.file}:{manifest.document.line}: {name}valid, {_summary(verdict.policy)}"
+
+
+def _summary(policy: Policy) -> str:
+    if policy.strategy == "none":
+        return "no offload"
+    parts = [f"{policy.strategy} offload of {' and '.join(policy.components)}"]
+    if policy.allgather:
+        parts.append(f"AllGather for {' and '.join(policy.allgather)}")
+    if policy.resident_layers:
+        parts.append(f"{policy.resident_layers} resident layers")
+    return ", ".join([*parts, "pinned" if policy.pin_memory else "unpinned"])
+
+
+def _entry(manifest: Manifest, verdict: Verdict[Spec]) -> dict[str, Any]:
+    def listed(problems: Iterable[Problem]) -> list[dict[str, Any]]:
+        return [
+            {"reason": p.reason, "message": p.message, "line": manifest.document.line_of(p.path)}
+            for p in problems
+        ]
+
+    return {
+        "name": manifest.name,
+        "file": manifest.file,
+        "line": manifest.document.line,
+        "valid": not verdict.problems,
+        "reasons": listed(verdict.problems),
+        "warnings": listed(verdict.warnings),
+        "policy": verdict.policy and verdict.policy.plain(),
+    }
