@@ -1,0 +1,43 @@
+# Two targets, both non-root:
+#   operator  no torch
+#   worker    torch for CUDA 13.0, which needs NVIDIA driver 580 or newer on the node.
+#             --build-arg TORCH=cu126 suits drivers from 525, and TORCH=cpu needs none.
+# The base needs python3 (3.11 or newer) with venv.
+ARG BASE_IMAGE=python:3.11-slim-bookworm
+
+FROM ${BASE_IMAGE} AS base
+RUN python3 -m venv /opt/venv
+# torch and kopf ask for the user's name, and a pod may run under any UID.
+ENV PATH=/opt/venv/bin:/usr/local/bin:/usr/bin:/bin PYTHONUNBUFFERED=1 USER=diffusion HOME=/tmp \
+    PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
+
+FROM base AS wheel
+ARG PIP_CERT PIP_FIND_LINKS PIP_INDEX_URL
+COPY pyproject.toml README.md LICENSE /source/
+COPY api /source/api
+COPY cli /source/cli
+COPY operator /source/operator
+COPY worker /source/worker
+RUN pip wheel --no-deps --wheel-dir /wheel /source
+
+FROM base AS operator
+ARG PIP_CERT PIP_FIND_LINKS PIP_INDEX_URL
+COPY requirements/operator.txt /requirements/
+RUN pip install --no-deps -r /requirements/operator.txt
+COPY --from=wheel /wheel /wheel
+RUN pip install --no-deps --no-index /wheel/*.whl
+USER 65532:65532
+ENTRYPOINT ["diffusion-operator"]
+
+FROM base AS worker
+ARG PIP_CERT PIP_FIND_LINKS PIP_INDEX_URL
+ARG TORCH=default
+COPY requirements/install-torch requirements/worker.txt /requirements/
+RUN /requirements/install-torch python "$TORCH" && pip install --no-deps -r /requirements/worker.txt
+COPY --from=wheel /wheel /wheel
+RUN pip install --no-deps --no-index /wheel/*.whl
+# Where some device plug-ins mount the driver. NVIDIA_VISIBLE_DEVICES is the plug-in's to set.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 NVIDIA_DRIVER_CAPABILITIES=compute,utility
+USER 65532:65532
+ENTRYPOINT ["diffusion-worker"]
+CMD ["serve", "--host", "0.0.0.0"]
