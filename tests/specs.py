@@ -22,6 +22,10 @@ def _case(reason, **spec):
     return {"spec": spec, "valid": reason is None, "reason": reason}
 
 
+def _with_loras(**uris):
+    return {"uri": "hf://a/b", "loras": [{"name": name, "uri": uri} for name, uri in uris.items()]}
+
+
 _HSDP, _TWO = {"useHsdp": True}, {"dataParallelSize": 2}
 _DLO = {"enableDistributedLayerwiseOffload": True}
 GOOD_URIS = [
@@ -73,6 +77,10 @@ FURTHER_CASES = [
     _case(None, accelerator={"type": "emulated", "linkRate": "1G"}),
     _case(None, offload=LAYER | {"pinMemory": None}, cache=None, replicas=2.0),
     _case("InvalidField", model={"uri": "hf://a/b", "components": {"a/b": {}}}),
+    _case(None, model=_with_loras(a="hf://a/b", b="pvc://c/d.safetensors")),
+    _case("InvalidField", model=_with_loras(a="a/b")),
+    _case("InvalidField", model=_with_loras(a="pvc://c/../d")),
+    _case("InvalidField", model={"uri": "hf://a/b", "loras": [{"name": "a", "uri": "hf://a/b"}] * 2}),
     *(_case(None, model={"uri": uri}) for uri in GOOD_URIS),
     *(_case("InvalidField", model={"uri": uri}) for uri in BAD_URIS),
 ]

@@ -184,7 +184,7 @@ class _Builder:
     def _mapping(self, depth: int) -> Located:
         mapping = Located()
         for event in self._children():
-            key, value = self._value(event, depth + 1), self._value(next(self._events), depth + 1)
+            key, value = self._value(event, depth + 1), self._value(next(self._children()), depth + 1)
             if key == "<<" and not getattr(event, "style", None):
                 for source in reversed(value if isinstance(value, list) else [value]):
                     if not isinstance(source, Located):

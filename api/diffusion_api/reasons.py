@@ -57,7 +57,7 @@ class Reason(StrEnum):
     RESIDENT_LAYERS_ONLY_FOR_DIT = (
         "ResidentLayersOnlyForDit",
         Kind.REFUSAL,
-        "offload.layerOptions.text_encoder.residentLayers is above 0, but only the DiT keeps resident layers.",
+        "offload.layerOptions.text_encoder.residentLayers is above 0, but only a DiT has resident layers.",
         "Remove it, or take text_encoder out of offload.components to keep all of it on the device.",
     )
     LAYER_OPTIONS_NEED_LAYER_MODE = (
@@ -280,6 +280,24 @@ class Reason(StrEnum):
         "attentionBackend cannot run on this platform, image or model.",
         "Choose one that the message lists, or remove attentionBackend.",
     )
+    LORA_FAILED = (
+        "LoraFailed",
+        Kind.FATAL,
+        "An adapter of model.loras does not load into this pipeline.",
+        "Use a LoRA that was trained for this model, in a format that diffusers reads.",
+    )
+    INVALID_DEFAULT = (
+        "InvalidDefault",
+        Kind.FATAL,
+        "serving.defaults would make every request that relies on it fail.",
+        "Change or remove the default that the message names.",
+    )
+    DISK_FULL = (
+        "DiskFull",
+        Kind.FATAL,
+        "There is no room for the download.",
+        "Set model.cacheClaimName to a claim that is large enough, or make room on it.",
+    )
     LOAD_FAILED = (
         "LoadFailed",
         Kind.FATAL,
@@ -353,7 +371,19 @@ class Reason(StrEnum):
         "DownloadFailed",
         Kind.PASSING,
         "The model could not be fetched from the Hub.",
-        "Check that pods can reach the Hub, and have room for the model.",
+        "Check that pods can reach the Hub, and HF_ENDPOINT or the proxy variables where they are set.",
+    )
+    RATE_LIMITED = (
+        "RateLimited",
+        Kind.PASSING,
+        "The Hub is refusing downloads for now.",
+        "Set model.tokenSecretRef for a higher allowance, and model.cacheClaimName to download once.",
+    )
+    ENGINE_STUCK = (
+        "EngineStuck",
+        Kind.PASSING,
+        "A generation made no progress, so the worker restarts.",
+        "If one step can take this long, raise serving.stallTimeoutSeconds. Otherwise check the device.",
     )
     CHECKPOINT_CHANGED = (
         "CheckpointChanged",

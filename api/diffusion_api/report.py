@@ -71,7 +71,10 @@ class Report(Record):
     device: Name | None = None
     pipeline: Name | None = None
     revision: Name | None = None
+    percent: Count | None = None  # Of the current stage, where that is known.
+    host_bytes: Count | None = None  # The host memory that the weights are planned to need.
     ring_bytes: Count = 0
+    prefetch_misses: Count = 0
     error: Finding | None = None
     # Required, so that a garbled report never reads as "no fallback".
     fallback_reasons: list[Finding] = Field(max_length=MOST_ENTRIES)

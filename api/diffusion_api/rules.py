@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from diffusion_api import uri
 from diffusion_api.policy import Policy, legacy_strategy
 from diffusion_api.reasons import Reason
-from diffusion_api.spec import LayerOptions, LegacyOffload, WorkerSpec
+from diffusion_api.spec import LayerOptions, LegacyOffload, Model, WorkerSpec
 
 NAME_PATTERN = "[a-z]([-a-z0-9]{0,61}[a-z0-9])?"
 NAME_MESSAGE = f"{Reason.INVALID_NAME}: {Reason.INVALID_NAME.meaning} {Reason.INVALID_NAME.hint}"
@@ -102,6 +102,27 @@ def _always_falls_back(spec: WorkerSpec) -> bool:
     return relaid or spec.accelerator.type == "cpu"
 
 
+def _uri_rules(field: str, label: str, any_of: str, uris: Callable[[Model], list[str]]) -> tuple[Rule, Rule]:
+    malformed = f"!m.uri.matches(r'^({uri.FORM})$') || m.uri.matches(r'{uri.CLAIM_TOO_LONG}')"
+    return (
+        Rule(
+            Reason.INVALID_FIELD,
+            field,
+            any_of.format(malformed),
+            lambda spec, _: not all(map(uri.is_well_formed, uris(spec.model))),
+            f"{label} has none of the three forms. Use hf://owner/name[@revision], pvc://claim/path or "
+            "file:///absolute/path.",
+        ),
+        Rule(
+            Reason.INVALID_FIELD,
+            field,
+            any_of.format(f"m.uri.matches(r'{uri.PARENT_SEGMENT}')"),
+            lambda spec, _: any(map(uri.climbs, uris(spec.model))),
+            f"{label} has a '..' segment, which could lead out of its claim. Give the path from the top.",
+        ),
+    )
+
+
 RULES = (
     Rule(
         Reason.ALLGATHER_CACHE_CONFLICT,
@@ -180,20 +201,19 @@ RULES = (
             spec.fallback_policy == "Fail" and policy.strategy != "none" and _always_falls_back(spec)
         ),
     ),
-    Rule(
-        Reason.INVALID_FIELD,
-        "model.uri",
-        f"!self.model.uri.matches(r'^({uri.FORM})$') || self.model.uri.matches(r'{uri.CLAIM_TOO_LONG}')",
-        lambda spec, _: not uri.is_well_formed(spec.model.uri),
-        "model.uri has none of the three forms. Use hf://owner/name[@revision], pvc://claim/path or "
-        "file:///absolute/path.",
+    *_uri_rules("model.uri", "model.uri", "[self.model].exists(m, {})", lambda model: [model.uri]),
+    *_uri_rules(
+        "model.loras",
+        "a uri in model.loras",
+        "has(self.model.loras) && self.model.loras.exists(m, {})",
+        lambda model: [lora.uri for lora in model.loras],
     ),
     Rule(
         Reason.INVALID_FIELD,
-        "model.uri",
-        f"self.model.uri.matches(r'{uri.PARENT_SEGMENT}')",
-        lambda spec, _: uri.climbs(spec.model.uri),
-        "model.uri has a '..' segment, which could lead out of its claim. Give the path from the top.",
+        "model.loras",
+        "has(self.model.loras) && !self.model.loras.all(a, self.model.loras.exists_one(b, a.name == b.name))",
+        lambda spec, _: len({lora.name for lora in spec.model.loras}) < len(spec.model.loras),
+        "two of model.loras have the same name. Rename one.",
     ),
     Rule(
         Reason.INVALID_FIELD,

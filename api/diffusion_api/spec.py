@@ -46,6 +46,22 @@ class ComponentOverride(Section):
     dtype: Dtype | None = Field(None, description="This component's dtype, in place of model.dtype.")
 
 
+class Lora(Section):
+    name: str = Field(
+        max_length=63, pattern="^[A-Za-z0-9][-A-Za-z0-9_]*$", description="What a request calls it."
+    )
+    uri: str = Field(
+        max_length=1024,
+        description="Where it is, in the forms of model.uri: a repository, a folder or a .safetensors file.",
+    )
+    weight_name: str | None = Field(
+        None,
+        max_length=253,
+        pattern="^[A-Za-z0-9_][-A-Za-z0-9_. ]*[.]safetensors$",
+        description="The file, where the repository or folder has several.",
+    )
+
+
 class Model(Section):
     uri: str = Field(
         max_length=1024,
@@ -67,9 +83,16 @@ class Model(Section):
     cache_claim_name: ObjectName | None = Field(
         None, description="A PersistentVolumeClaim that keeps hf:// downloads between pods."
     )
+    loras: list[Lora] = Field(
+        [], max_length=16, description="Adapters that a request may pick. They stay on the device, unmerged."
+    )
     components: dict[str, ComponentOverride] = Field(
         {}, max_length=32, description="Overrides of discovery and dtype, by name in model_index.json."
     )
+
+    @property
+    def uris(self) -> list[str]:
+        return [self.uri, *(lora.uri for lora in self.loras)]
 
 
 class Accelerator(Section):
@@ -179,6 +202,49 @@ class Cache(Section):
     prompt_embeddings: bool = Field(False, description="Reuse the embeddings of repeated prompts.")
 
 
+class Defaults(Section):
+    steps: int | None = Field(None, ge=1, le=10_000, description="num_inference_steps.")
+    guidance: float | None = Field(None, ge=0, le=1000, description="guidance_scale.")
+    size: str | None = Field(
+        None, max_length=11, pattern="^[1-9][0-9]{0,4}x[1-9][0-9]{0,4}$", description="WIDTHxHEIGHT."
+    )
+    frames: int | None = Field(None, ge=1, le=10_000, description="num_frames, for video.")
+    fps: int | None = Field(None, ge=1, le=240, description="Frames a second, for video. Absent: 16.")
+
+
+class Limits(Section):
+    max_pixels: int = Field(
+        2048 * 2048, ge=1, le=2**30, description="Width times height of a picture or frame."
+    )
+    max_frames: int = Field(257, ge=1, le=10_000, description="Frames of a video.")
+    max_steps: int = Field(200, ge=1, le=10_000, description="Denoising steps.")
+    max_images: int = Field(10, ge=1, le=64, description="n: pictures for one request.")
+    max_body_bytes: int = Field(32 * 2**20, ge=1024, le=2**30, description="A request's body.")
+    max_upload_pixels: int = Field(
+        4096 * 4096, ge=1, le=2**26, description="Width times height of an uploaded image, once decoded."
+    )
+
+
+class Serving(Section):
+    defaults: Defaults = Field(
+        Defaults(), description="Values for requests that send none. Absent: the pipeline's own."
+    )
+    limits: Limits = Field(Limits(), description="Requests past these are refused before any device work.")
+    queue_size: int = Field(16, ge=0, le=4096, description="Requests that may wait. Further ones get 429.")
+    request_timeout_seconds: int = Field(
+        1800, ge=1, le=86_400, description="A request's deadline, its time in the queue included."
+    )
+    stall_timeout_seconds: int = Field(
+        600,
+        ge=1,
+        le=86_400,
+        description="The worker restarts when one step, or the decoding, takes this long.",
+    )
+    api_key_secret_ref: SecretKeyRef | None = Field(
+        None, description="A key that requests to /v1 must send as their bearer token."
+    )
+
+
 class Rollout(Section):
     startup_timeout_seconds: int = Field(
         1800,
@@ -217,8 +283,8 @@ class WorkerSpec(Section):
     )
     parallel: Parallel = Field(
         Parallel(),
-        description="Ranks in a pod: data times tensor, one device each. Workers run only the defaults so far, "
-        "and exit with NotImplemented otherwise.",
+        description="Ranks in a pod: data times tensor, one device each. Workers run only the defaults so "
+        "far, and exit with NotImplemented otherwise.",
     )
     cache: Cache = Field(
         Cache(), description="Caches. Workers run none so far, and exit with NotImplemented if one is set."
@@ -238,6 +304,7 @@ class WorkerSpec(Section):
         description="The DiTs' attention backend, by its name in diffusers, such as native or _native_cudnn. "
         "The worker checks it against its platform.",
     )
+    serving: Serving = Field(Serving(), description="The HTTP API's defaults and limits.")
 
 
 class Spec(WorkerSpec):

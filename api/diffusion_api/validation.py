@@ -132,7 +132,7 @@ def _warnings(spec: WorkerSpec, policy: Policy) -> Iterator[Problem]:
             yield idle(f"legacyOffload.{option}", "without enableDistributedLayerwiseOffload.")
         elif option == "dloHostRegistrationLimitGib" and not policy.pin_memory:
             yield idle(f"legacyOffload.{option}", "with pinCpuMemory: false.")
-    if not spec.model.uri.startswith("hf://"):
+    if not any(uri.startswith("hf://") for uri in spec.model.uris):
         hub = {"tokenSecretRef": spec.model.token_secret_ref, "cacheClaimName": spec.model.cache_claim_name}
         yield from (idle(f"model.{name}", "unless model.uri is hf://.") for name in hub if hub[name])
     for component, override in spec.model.components.items():

@@ -1,0 +1,1 @@
+"""The worker: serves one diffusers pipeline, streaming its weights to the device."""

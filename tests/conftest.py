@@ -1,0 +1,33 @@
+import os
+from functools import cache
+
+import pytest
+
+# The worker sets these for its ranks. Tests that run the engine in their own process need the same.
+os.environ |= {"USE_HUB_KERNELS": "0", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "TQDM_DISABLE": "1"}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--accelerator", default="emulated", help="The platform for the engine's tests.")
+    parser.addoption(
+        "--write-model-table", action="store_true", help="Rewrite docs/models.md from the zoo's run."
+    )
+
+
+@pytest.fixture(scope="session")
+def accelerator(request):
+    return request.config.getoption("--accelerator")
+
+
+@pytest.fixture(scope="session")
+def saved(tmp_path_factory):
+    """The folder of a family of the zoo. Tests share it: copy it before changing it."""
+    from tests import zoo
+
+    @cache
+    def folder(family):
+        path = tmp_path_factory.mktemp("zoo") / family
+        zoo.make(zoo.FAMILIES[family].build).save_pretrained(path)
+        return path
+
+    return folder

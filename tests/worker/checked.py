@@ -1,0 +1,203 @@
+"""A platform that proves the engine's ordering without a GPU.
+
+It keeps a vector clock for each stream and host thread, under CUDA's rules, and logs every read and write
+of device and pinned memory. Two accesses to the same bytes, one of them a write, must be ordered.
+
+It also acts the races out. `early` copies at once. Otherwise a copy poisons its target at once, and lands
+only when something waits for it; and the feeder thread dawdles.
+"""
+
+import ctypes
+import threading
+import time
+import weakref
+from collections import Counter, deque
+from functools import partial
+
+import numpy as np
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from diffusion_worker.offload.bundle import Placeholder
+from diffusion_worker.platforms.base import PinError, Platform
+
+POISON = 0xFF  # NaN in every floating-point type.
+
+
+def span(tensor):
+    start = tensor.data_ptr()
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return start, start + (last + 1) * tensor.element_size() if tensor.numel() else start
+
+
+class Event:
+    def __init__(self, platform):
+        self.platform, self.clock = platform, Counter()
+
+    def synchronize(self):
+        self.platform.host_waits_for(self.clock)
+
+
+class Stream:
+    def __init__(self, platform):
+        self.platform, self.clock, self.queued = platform, Counter(), deque()
+        platform.streams.append(self)
+
+    def tick(self):
+        self.clock |= self.platform.host_clock()
+        self.clock[self] += 1
+
+    def wait(self, event):
+        self.platform.dawdle()
+        with self.platform.lock:
+            self.clock |= event.clock
+            if self is self.platform.compute:
+                self.platform.land(self.clock)
+
+    def record(self, event):
+        with self.platform.lock:
+            self.tick()
+            event.clock = self.clock.copy()
+
+    def copy(self, target, source):
+        platform, (to, _), (start, end) = self.platform, span(target), span(source)
+        with platform.lock:
+            platform.call("copy")
+            assert target.nbytes == source.nbytes
+            if not any(low <= start and end <= high for low, high in platform.pins):
+                platform.unpinned_copies += 1
+            self.tick()
+            platform.access(self, self.clock, (start, end), write=False)
+            platform.access(self, self.clock, span(target), write=True)
+            ctypes.memset(to, POISON, end - start)
+            self.queued.append((self.clock[self], partial(ctypes.memmove, to, start, end - start), source))
+            if platform.early:
+                platform.land(self.clock)
+
+    def synchronize(self):
+        self.platform.call("synchronize")
+        self.platform.host_waits_for(self.clock)
+
+
+class HostMemory(torch.Tensor):
+    """Pinned bytes, which tell of writes from any thread."""
+
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        if func is torch.Tensor.copy_:
+            Checked.current().host_writes(span(args[0]))
+        return super().__torch_function__(func, types, args, kwargs)
+
+
+class Operators(TorchDispatchMode):
+    """Logs what torch's operators read, as work on the compute stream."""
+
+    def __init__(self, platform):
+        super().__init__()
+        self.platform = platform
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if Placeholder in types:
+            return NotImplemented
+        for tensor in () if func.is_view else tree_leaves((args, kwargs)):
+            if isinstance(tensor, torch.Tensor):
+                self.platform.compute_uses(span(tensor), write=False)
+        return func(*args, **(kwargs or {}))
+
+
+class Checked(Platform):
+    name = device_name = "checked"
+    device, device_count = torch.device("cpu"), 1
+
+    def __init__(self, early=False, fail=()):
+        """`fail` holds (name of a call, its number from 1): those calls raise."""
+        self.early, self.fail, self.calls = early, set(fail), Counter()
+        self.lock, self.streams, self.races, self.unpinned_copies = threading.RLock(), [], [], 0
+        self.pins, self.allocations = set(), set()
+        self._host_clocks, self._log, self._memory = {}, {}, []
+        self.compute = Stream(self)
+        Checked.current = weakref.ref(self)
+
+    def call(self, name, error=RuntimeError):
+        self.calls[name] += 1
+        if (name, self.calls[name]) in self.fail:
+            raise error(f"injected failure of {name}")
+
+    def stream(self):
+        self.call("stream")
+        return Stream(self)
+
+    def event(self):
+        self.call("event")
+        return Event(self)
+
+    def allocate(self, size):
+        self.call("allocate", torch.OutOfMemoryError)
+        self._memory.append(np.full(size + 64, POISON, np.uint8))  # Kept, so that no address comes twice.
+        skip = -self._memory[-1].ctypes.data % 64
+        array = self._memory[-1][skip : skip + size]
+        where = (array.ctypes.data, array.ctypes.data + size)
+        self.allocations.add(where)
+        # As with torch's allocator, compute may have used these bytes before, and will use them after.
+        self.compute_uses(where, write=True)
+        weakref.finalize(array, self._free, where)
+        return torch.from_numpy(array)
+
+    def _free(self, where):
+        self.compute_uses(where, write=True)
+        self.allocations.discard(where)
+
+    def upload(self, tensor):
+        self.call("upload", torch.OutOfMemoryError)
+        return super().upload(tensor)
+
+    def pinned(self, size, undo):
+        return [chunk.as_subclass(HostMemory) for chunk in super().pinned(size, undo)]
+
+    def pin(self, memory):
+        self.call("pin", PinError)
+        self.call("pin fatally")
+        self.pins.add(span(memory))
+
+        def unpin():
+            self.host_writes(span(memory))
+            self.pins.remove(span(memory))
+            self.call("unpin")
+
+        return unpin
+
+    def dawdle(self):
+        if not self.early and threading.current_thread() is not threading.main_thread():
+            time.sleep(0.002)
+
+    def host_clock(self):
+        return self._host_clocks.setdefault(threading.get_ident(), Counter())
+
+    def host_waits_for(self, clock):
+        with self.lock:
+            self.calls["host wait"] += 1
+            self._host_clocks[threading.get_ident()] = self.host_clock() | clock
+            self.land(clock)
+
+    def land(self, clock):
+        for stream in self.streams:
+            while stream.queued and stream.queued[0][0] <= clock[stream]:
+                stream.queued.popleft()[1]()
+
+    def host_writes(self, where):
+        with self.lock:
+            self.access(None, self.host_clock(), where, write=True)
+
+    def compute_uses(self, where, write):
+        with self.lock:
+            if any(low < where[1] and where[0] < high for low, high in tuple(self.allocations)):
+                self.compute.tick()
+                self.access(self.compute, self.compute.clock, where, write)
+
+    def access(self, stream, clock, where, write):
+        for (other, (low, high), wrote), when in list(self._log.items()):
+            if low < where[1] and where[0] < high and (write or wrote) and clock[other] < when:
+                self.races.append(f"{'write' if write else 'read'} of {where} races with an earlier access")
+        if stream:  # What the host did is over before anything that is issued later.
+            self._log[stream, where, write] = clock[stream]

@@ -1,0 +1,68 @@
+"""Starts a pipeline as a rank does, in this process, and runs plain diffusers to compare with."""
+
+from contextlib import contextmanager
+
+import diffusers
+import numpy as np
+import torch
+from PIL import Image
+
+from diffusion_api.spec import WorkerSpec
+from diffusion_api.validation import judge
+from diffusion_worker.platforms.registry import open_platform
+from diffusion_worker.runtime.messages import Job
+from diffusion_worker.runtime.startup import Session
+from diffusion_worker.weights import sources
+from tests.zoo import PICTURE
+
+BOTH = {"mode": "layer", "components": ["dit", "text_encoder"]}
+PHOTO = Image.fromarray(np.random.default_rng(0).integers(0, 256, (32, 32, 3), dtype=np.uint8))
+
+
+def spec_for(folder, accelerator="emulated", model=None, **fields):
+    raw = {
+        "model": {"uri": f"file://{folder}"} | (model or {}),
+        "accelerator": {"type": accelerator},
+    } | fields
+    return judge(raw, WorkerSpec).require()
+
+
+@contextmanager
+def started(folder, accelerator="emulated", platform=None, **fields):
+    spec = spec_for(folder, accelerator, **fields)
+    session = Session(spec, platform or open_platform(spec.accelerator))
+    session.start(sources.resolve(spec.model, sources.Folders(folder, folder), lambda _: None))
+    try:
+        yield session
+    finally:
+        session.close()
+
+
+def generate(session, arguments=PICTURE, seed=7, lora=None):
+    """The worker's output before it is rounded to bytes."""
+    return session.runner.floats(Job("edit" if "image" in arguments else "generate", arguments, seed, lora))
+
+
+def load_plain(folder, device="cpu", **options):
+    pipeline = diffusers.DiffusionPipeline.from_pretrained(folder, **options).to(device)
+    pipeline.set_progress_bar_config(disable=True)
+    return pipeline
+
+
+def plain(pipeline, arguments=PICTURE, seed=7):
+    output = pipeline(**arguments, generator=torch.Generator("cpu").manual_seed(seed), output_type="np")[0]
+    return output.reshape(-1, *output.shape[-3:])
+
+
+def difference(ours, theirs):
+    assert ours.shape == theirs.shape
+    assert theirs.std() > 0.01, "a flat picture would match anything"
+    return float(np.abs(ours - theirs).max())
+
+
+def component(session, name):
+    return next(entry for entry in session.report().components if entry.name == name)
+
+
+def reasons(session):
+    return [(finding.reason, finding.component) for finding in session.report().fallback_reasons]

@@ -1,0 +1,132 @@
+"""A model that runs its blocks in any order that it is told, and a driver that holds it to a plain copy."""
+
+import copy
+import random
+from dataclasses import dataclass
+
+import pytest
+import torch
+from torch import nn
+
+from diffusion_worker.offload.engine import Engine
+from diffusion_worker.offload.placement import Placement, spread
+from diffusion_worker.offload.topology import find_blocks
+
+
+class Boom(Exception):
+    pass
+
+
+class Block(nn.Module):
+    """Of mixed dtypes and odd sizes, with a buffer that it writes to."""
+
+    def __init__(self, width, inner):
+        super().__init__()
+        self.up, self.down = nn.Linear(width, inner), nn.Linear(inner, width)
+        self.gain = nn.Parameter(torch.rand(width + 1).to(torch.bfloat16))
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, x, fail=False, between=None):
+        hidden = self.up(x).tanh()
+        if fail:
+            raise Boom
+        if between:
+            x = between(x)[0]
+        self.calls += 0.01
+        return (x + self.down(hidden) * self.gain[1:] + self.calls).tanh(), self.down.bias[None]
+
+
+class Net(nn.Module):
+    def __init__(self, stacks, width=8):
+        super().__init__()
+        self.stem = nn.Linear(width, width)
+        self.stacks = nn.ModuleList(
+            nn.ModuleList(Block(width, width + 3 * n + s) for n in range(count))
+            for s, count in enumerate(stacks)
+        )
+        self.eval().requires_grad_(False)
+
+    def forward(self, x, calls):
+        blocks, views = [block for stack in self.stacks for block in stack], []
+        x = self.stem(x)
+        for kind, index in calls:
+            block = blocks[index]
+            if kind == "outside":
+                views.append(block.up.weight[:1])
+                x = block.down(block.up(x))
+            else:
+                x, view = block(x, kind == "fail", blocks[index - 1] if kind == "nested" else None)
+                views.append(view)
+        return x + sum(views)  # Long after their blocks have left the device.
+
+
+def in_order(count):
+    return [("call", index) for index in range(count)]
+
+
+def place(name, net, mode="streamed", resident=0, role="dit"):
+    blocks = tuple(find_blocks(net))
+    return Placement(name, role, mode, blocks, frozenset(blocks[n] for n in spread(resident, len(blocks))))
+
+
+@dataclass
+class Scenario:
+    shapes: dict  # A model's name: its stacks, mode and resident blocks.
+    pinned_share: float
+    requests: list  # Each a list of (model's name, calls).
+
+
+def scenario(seed):
+    rng = random.Random(seed)
+    shapes = {}
+    for name in "abc"[: rng.randint(1, 3)]:
+        stacks = [rng.randint(1, 7) for _ in range(rng.randint(1, 3))]
+        mode = rng.choice(["streamed", "streamed", "streamed", "turns"])
+        shapes[name] = stacks, mode, rng.choice([0, 0, 1, 3]) if mode == "streamed" else 0
+
+    def calls(count):
+        order = [index for index in range(count) if rng.random() < rng.choice([1, 0.7])]
+        if rng.random() < 0.3:
+            rng.shuffle(order)
+        kinds = ["call"] * 20 + ["outside", "nested"] * 2 + ["fail"]
+        return [(rng.choice(kinds), index) for index in order for _ in range(rng.choice([1, 1, 1, 2]))]
+
+    def request():
+        return [
+            (name, calls(sum(shapes[name][0]))) for name in rng.choices(list(shapes), k=rng.randint(1, 3))
+        ]
+
+    return Scenario(shapes, rng.choice([0, 0.5, 1]), [request() for _ in range(3)])
+
+
+def play(scenario, platform, width=8, rows=2, tolerated=()):
+    """Every request must give what the plain models give, whatever the requests before it did."""
+    torch.manual_seed(0)
+    nets = {name: Net(stacks, width) for name, (stacks, _, _) in scenario.shapes.items()}
+    plain = {name: copy.deepcopy(net).to(platform.device) for name, net in nets.items()}
+    placements = [place(name, nets[name], *shape[1:]) for name, shape in scenario.shapes.items()]
+    total = sum(p.nbytes for net in nets.values() for p in net.parameters())
+    share = scenario.pinned_share
+    engine = Engine(
+        nets, placements, platform, pin=share > 0, pin_budget=None if share == 1 else int(total * share)
+    )
+    x, pairs = torch.rand(rows, width, device=platform.device), []
+    try:
+        for request in scenario.requests:
+            for name, calls in request:
+                if any(kind == "fail" for kind, _ in calls):
+                    for net in (nets[name], plain[name]):
+                        with pytest.raises(Boom):
+                            net(x, calls)
+                    break
+                try:
+                    pairs.append((nets[name](x, calls), plain[name](x, calls)))
+                except tolerated:
+                    for ours, theirs in zip(nets[name].buffers(), plain[name].buffers(), strict=True):
+                        ours.copy_(theirs)
+            engine.finish()
+    finally:
+        engine.close()
+    for ours, theirs in pairs:  # Only now, so that on a GPU the host runs far ahead of the device.
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-4)
+    return engine

@@ -1,0 +1,143 @@
+"""What the engine costs and keeps: memory, transfers, predictions and placeholders."""
+
+import copy
+import inspect
+import time
+from contextlib import closing
+
+import pytest
+import torch
+from torch import nn
+
+from diffusion_api.spec import Accelerator
+from diffusion_worker.offload.engine import Engine
+from diffusion_worker.offload.placement import spread
+from diffusion_worker.platforms.emulated import Emulated
+from diffusion_worker.platforms.registry import open_platform
+from tests.worker.checked import Checked
+from tests.worker.nets import Net, in_order, place
+
+X = torch.ones(1, 8)
+
+
+def block_bytes(net):
+    return [sum(p.nbytes for p in block.parameters()) for stack in net.stacks for block in stack]
+
+
+def test_a_steady_step_allocates_nothing_and_never_blocks_the_host():
+    net, platform = Net([7]), Checked()
+    with closing(Engine({"a": net}, [place("a", net, resident=2)], platform)) as engine:
+        before, streamed = platform.calls.copy(), engine.usage["a"].streamed
+        for _ in range(4):
+            net(X, in_order(7))
+        assert platform.calls - before == {
+            "copy": 4 * 5 - 1
+        }  # The ring was full before, and is one short now.
+        assert before["allocate"] == 1
+        assert engine.ring.misses == 0
+        assert engine.usage["a"].streamed > streamed
+
+
+def test_the_device_holds_only_the_ring_the_residents_and_the_rest(accelerator):
+    net, platform = Net([9], width=256), open_platform(Accelerator(type=accelerator))
+    sizes, total = block_bytes(net), sum(t.nbytes for t in net.state_dict().values())
+    with closing(Engine({"a": net}, [place("a", net, resident=2)], platform)) as engine:
+        net(torch.ones(1, 256, device=platform.device), in_order(9))
+        usage = engine.usage["a"]
+        assert usage.resident == sizes[2] + sizes[6]
+        assert usage.most_visiting == sizes[8] + sizes[7] + sizes[5]
+        assert usage.non_block == total - sum(sizes)
+        assert 3 * sizes[8] <= engine.ring_bytes <= 1.01 * 3 * sizes[8]
+        assert 1 <= usage.pinned / (sum(sizes) - usage.resident) <= 1.02
+
+
+def test_a_repeated_request_is_foreseen_from_encoder_to_both_dits_and_back():
+    nets = {name: Net([5]) for name in ("encoder", "high", "low")}
+    placements = [
+        place(name, net, role="text_encoder" if name == "encoder" else "dit") for name, net in nets.items()
+    ]
+    shuffled = [("call", index) for index in (3, 0, 4, 1, 2)]
+    request = [("encoder", in_order(5))] * 2 + [("high", shuffled)] * 2 + [("low", in_order(5))] * 3
+    with closing(Engine(nets, placements, Emulated())) as engine:
+        misses = []
+        for passes in (request, request, request + request[-1:] * 5):
+            for name, calls in passes:
+                nets[name](X, calls)
+            engine.finish()
+            misses.append(engine.ring.misses)
+    assert misses[0] > 0
+    assert misses[1:] == [misses[0], misses[0] + 1]  # Five more steps surprise it once.
+
+
+def test_components_take_turns_and_give_their_memory_back():
+    nets, platform = {"a": Net([3]), "b": Net([2]), "vae": Net([1])}, Checked()
+    placements = [place(n, nets[n], "turns") for n in "ab"] + [
+        place("vae", nets["vae"], "device", role="vae")
+    ]
+    with closing(Engine(nets, placements, platform)) as engine:
+
+        def held():
+            return sum(high - low for low, high in platform.allocations), [
+                engine.usage[n].visiting > 0 for n in "ab"
+            ]
+
+        assert held() == (0, [False, False])
+        nets["a"](X, in_order(3))
+        nets["a"](X, in_order(3))
+        assert held() == (engine.usage["a"].pinned, [True, False])
+        assert engine.usage["a"].streamed == engine.usage["a"].most_visiting
+        nets["b"].stem(X)  # Even when entered by a side door.
+        assert held() == (engine.usage["b"].pinned, [False, True])
+        nets["vae"](X, [])
+        assert held() == (0, [False, False])
+
+
+@pytest.mark.parametrize("mode", ["streamed", "turns"])
+def test_an_absent_weight_answers_questions_without_a_copy_and_refuses_writes(mode, accelerator):
+    net, platform = Net([6]), open_platform(Accelerator(type=accelerator))
+    block, expected = net.stacks[0][5], net.stacks[0][5].up.weight.clone()
+    signature = inspect.signature(block.forward)
+    with closing(Engine({"a": net}, [place("a", net, mode)], platform)) as engine:
+        streamed, weight = engine.usage["a"].streamed, block.up.weight
+        assert (weight.shape, weight.data.dtype, weight.device) == (
+            expected.shape,
+            torch.float32,
+            platform.device,
+        )
+        assert isinstance(weight, nn.Parameter)
+        assert net.to(platform.device) is net
+        assert inspect.signature(block.forward) == signature
+        assert engine.usage["a"].streamed == streamed
+        with pytest.raises(RuntimeError, match="the write would be lost"):
+            weight.mul_(2)
+        assert torch.equal((weight * 1).cpu(), expected)
+    assert "forward" not in vars(block)
+    with pytest.raises(RuntimeError, match="its offload was closed"):
+        block.up.weight * 1
+
+
+def test_a_weight_that_blocks_share_stays_on_the_device_once():
+    net = Net([5])
+    first, last = net.stacks[0][0], net.stacks[0][4]
+    last.gain = first.gain
+    expected = copy.deepcopy(net)(X, in_order(5))
+    with closing(Engine({"a": net}, [place("a", net)], Emulated())):
+        assert type(last.gain) is nn.Parameter
+        assert last.gain is first.gain
+        torch.testing.assert_close(net(X, in_order(5)), expected)
+
+
+@pytest.mark.parametrize(
+    ("count", "among", "positions"),
+    [(0, 5, []), (1, 5, [2]), (2, 8, [2, 6]), (3, 6, [1, 3, 5]), (9, 3, [0, 1, 2])],
+)
+def test_resident_blocks_are_spread(count, among, positions):
+    assert spread(count, among) == positions
+
+
+def test_the_emulated_link_is_no_faster_than_its_rate():
+    stream, started = Emulated(link_rate=1e6).stream(), time.perf_counter()
+    stream.copy(target := torch.zeros(50_000, dtype=torch.uint8), torch.ones(50_000, dtype=torch.uint8))
+    stream.synchronize()
+    assert time.perf_counter() - started >= 0.05
+    assert target.all()

@@ -1,0 +1,113 @@
+"""Whatever a model does with its blocks, every access is ordered and every result is right."""
+
+import ast
+import gc
+import inspect
+import re
+import time
+
+import pytest
+import torch
+
+from diffusion_api.spec import Accelerator
+from diffusion_worker.offload import link, ring, turns
+from diffusion_worker.platforms import base
+from diffusion_worker.platforms.registry import open_platform
+from tests.worker.checked import Checked, Operators
+from tests.worker.nets import Scenario, in_order, play, scenario
+
+SEEDS = range(60)
+
+
+@pytest.fixture
+def small_chunks(monkeypatch):
+    """So that tiny blocks span several registrations and several staging buffers."""
+    monkeypatch.setattr(link, "STAGING_BYTES", 512)
+    monkeypatch.setattr(base, "PIN_CHUNK", 1024)
+
+
+def prove(script, early, fail=()):
+    platform = Checked(early, fail)
+    with Operators(platform):
+        play(script, platform, tolerated=RuntimeError if fail else ())
+    time.sleep(0 if early else 0.01)  # For a thread that should no longer be there.
+    gc.collect(1)
+    assert platform.races == []
+    assert platform.unpinned_copies == 0
+
+
+def one_model(passes, mode="streamed", pinned_share=1):
+    return Scenario({"a": ([6], mode, 0)}, pinned_share, [[("a", calls)] for calls in passes])
+
+
+def calls_of(*indices):
+    return [("call", index) for index in indices]
+
+
+# A copy that fails part-way through a turn, and part-way through a staged block.
+FAULTS = [
+    (one_model([in_order(6)] * 2, "turns"), [("copy", 3)]),
+    (one_model([in_order(6)] * 3, pinned_share=0), [("copy", 20)]),
+]
+
+
+@pytest.mark.parametrize("early", [True, False], ids=["early", "late"])
+def test_generated_call_sequences(early, small_chunks):
+    for seed in SEEDS:
+        prove(scenario(seed), early)
+
+
+@pytest.mark.parametrize("early", [True, False], ids=["early", "late"])
+@pytest.mark.parametrize("pinned_share", [0, 0.5, 1])
+def test_passes_that_skip_stop_early_or_fail_in_any_block(early, pinned_share, small_chunks):
+    failing = [passes for n in range(6) for passes in ([*in_order(n), ("fail", n)], in_order(6))]
+    passes = [calls_of(0, 1, 4, 5), calls_of(0, 2, 3, 4, 5), in_order(2), *failing]
+    prove(one_model(passes, pinned_share=pinned_share), early)
+
+
+@pytest.mark.parametrize(("script", "fail"), FAULTS, ids=["turn", "staged block"])
+def test_the_request_after_a_failed_copy_is_right(script, fail, small_chunks):
+    prove(script, early=False, fail=fail)
+
+
+def test_generated_call_sequences_on_the_platform_itself(accelerator):
+    """With real threads and streams. On a GPU the blocks are large enough for copies to overlap compute."""
+    platform = open_platform(Accelerator(type=accelerator))
+    size = {"width": 64} if platform.device.type == "cpu" else {"width": 1024, "rows": 4096}
+    for seed in SEEDS:
+        with torch.no_grad():
+            play(scenario(seed), platform, **size)
+
+
+WAITS = re.compile(r"\b(wait|record|synchronize|result|release|receive|drain|shutdown)\b")
+
+
+def mutants():
+    """Each method of the engine with one statement that waits, or that a wait relies on, taken out."""
+    for module in (link, ring, turns):
+        tree = ast.parse(inspect.getsource(module))
+        for owner in (node for node in tree.body if isinstance(node, ast.ClassDef)):
+            for method in (node for node in owner.body if isinstance(node, ast.FunctionDef)):
+                for node in ast.walk(method):
+                    if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
+                        call, node.value = node.value, ast.copy_location(ast.Constant(None), node)
+                        if WAITS.search(text := ast.unparse(call)):
+                            code = compile(ast.Module([method], []), module.__file__, "exec")
+                            yield pytest.param(
+                                module, owner.name, method.name, code, id=f"{method.name}: {text}"
+                            )
+                        node.value = call
+
+
+def test_the_search_for_waits_finds_them():
+    assert len(list(mutants())) >= 15
+
+
+@pytest.mark.parametrize(("module", "owner", "method", "code"), list(mutants()))
+def test_without_any_one_wait_the_proof_fails(module, owner, method, code, monkeypatch, small_chunks):
+    defined = {}
+    exec(code, vars(module), defined)
+    monkeypatch.setattr(getattr(module, owner), method, defined[method])
+    with pytest.raises(AssertionError):
+        for script, fail in [*FAULTS, *((scenario(seed), ()) for seed in SEEDS)]:
+            prove(script, early=False, fail=fail)

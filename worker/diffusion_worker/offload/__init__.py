@@ -1,0 +1,1 @@
+"""One engine for all strategies: what goes where, and the streaming that follows from it."""

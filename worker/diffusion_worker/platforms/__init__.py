@@ -1,0 +1,1 @@
+"""Devices behind one small interface. Nothing above this package knows which one it runs on."""

@@ -1,0 +1,1 @@
+"""The rank: a process that starts a pipeline on one device and runs its jobs."""

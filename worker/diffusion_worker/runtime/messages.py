@@ -1,0 +1,74 @@
+"""What the supervisor and a rank say to each other. Nothing here imports torch."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from diffusion_api.report import Report
+
+# What a job starts from besides its prompt: nothing, an image, or an image and a mask.
+Task = Literal["generate", "edit", "inpaint"]
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """An argument of a pipeline. `kinds` are the plain types that it takes, such as int and list[float]."""
+
+    kinds: frozenset[str]
+    default: Any = None
+
+
+@dataclass(frozen=True)
+class Abilities:
+    """What a request may ask of this pipeline, so that the supervisor can refuse the rest by itself."""
+
+    video: bool
+    tasks: Mapping[Task, Mapping[str, Parameter]]
+    size_step: int
+    frame_step: int
+    default_size: tuple[int, int] | None
+    ignores_guidance: bool
+    classes: int  # Of a class-conditional model, as are the labels.
+    labels: Mapping[str, int]
+
+
+@dataclass(frozen=True)
+class Job:
+    task: Task
+    arguments: Mapping[str, Any]
+    seed: int
+    lora: tuple[str, float] | None = None
+
+
+@dataclass(frozen=True)
+class Cancel:
+    """Stop the current job at its next step."""
+
+
+@dataclass(frozen=True)
+class Step:
+    """A DiT is about to run. `seconds` is the time since the one before, within the job."""
+
+    seconds: float | None
+
+
+@dataclass(frozen=True)
+class Ready:
+    report: Report
+    abilities: Abilities
+
+
+class RequestError(Exception):
+    """A request that fails by itself, leaving the worker as it was."""
+
+    def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(status, message, param, code)
+        self.status, self.message, self.param, self.code = status, message, param, code
+
+
+@dataclass(frozen=True)
+class Done:
+    """`outcome` is a RequestError, or uint8 pixels as [picture or frame, height, width, channel]."""
+
+    outcome: Any
+    report: Report

@@ -1,0 +1,187 @@
+"""Runs jobs on a pipeline that has been started."""
+
+import logging
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+
+from diffusion_api.reasons import Failure, Reason, describe
+from diffusion_worker.offload.engine import Engine
+from diffusion_worker.offload.patch import Method, wrap
+from diffusion_worker.platforms.base import Platform
+from diffusion_worker.runtime import abilities, adapt
+from diffusion_worker.runtime.messages import Abilities, Job, RequestError, Task
+from diffusion_worker.weights.checkpoint import FileWatch
+
+log = logging.getLogger(__name__)
+_WARM_UP_LATENT_SIDE = 16
+
+
+class Runner:
+    def __init__(
+        self,
+        pipeline: Any,
+        dits: list[Any],
+        engine: Engine,
+        platform: Platform,
+        watch: FileWatch,
+        undo: ExitStack,
+    ) -> None:
+        self.pipeline, self.engine = pipeline, engine
+        self.on_step: Callable[[], None] = lambda: None
+        self._dits, self._platform, self._watch, self._undo = dits, platform, watch, undo
+        self._has_loras = hasattr(pipeline, "get_list_adapters") and any(
+            getattr(model, "peft_config", None) for model in pipeline.components.values()
+        )
+        self._tasks: dict[Task, Any] = {}
+        for dit in dits:  # Not every pipeline has a callback for steps, but each calls its DiT.
+            wrap(dit, "forward", self._stepping, undo)
+
+    def warm_up(self) -> Abilities:
+        """Find what the pipeline starts from, by running it once."""
+        errors = []
+        for small, task in self._attempts():
+            try:
+                pixels = self._try(self.pipeline, task, small)
+            except Exception as error:
+                if isinstance(error, torch.OutOfMemoryError):
+                    raise
+                log.warning("A warm-up for the task '%s' failed", task, exc_info=True)
+                errors.append(describe(error))
+                continue
+            self._tasks = {task: self.pipeline}
+            if task == "generate":
+                self._tasks |= {
+                    t: p for t, p in abilities.siblings(self.pipeline).items() if self._fits(p, t, small)
+                }
+            for pipeline in {id(pipeline): pipeline for pipeline in self._tasks.values()}.values():
+                if hasattr(pipeline, "check_inputs"):
+                    wrap(pipeline, "check_inputs", _blaming_the_request, self._undo)
+            return abilities.describe(
+                self.pipeline, self._tasks, self._dits, (pixels.shape[2], pixels.shape[1])
+            )
+        raise Failure(Reason.WARMUP_FAILED, f"{type(self.pipeline).__name__} failed: {errors[0]}")
+
+    def run(self, job: Job) -> NDArray[np.uint8]:
+        """Raises RequestError where the worker can go on, and Failure where it cannot."""
+        self._watch.check()
+        try:
+            pixels = self.floats(job)
+        except Exception as error:
+            outcome = error if isinstance(error, RequestError) else self._explain(error)
+        else:
+            self._watch.check()
+            return _quantised(pixels, job.arguments)
+        # Out here the traceback, and the activations that its frames hold, are gone.
+        outcome.__traceback__ = outcome.__cause__ = outcome.__context__ = None
+        self._platform.release_cached()
+        raise outcome
+
+    def floats(self, job: Job) -> NDArray[Any]:
+        """The pipeline's own output, as [picture or frame, height, width, channel]."""
+        return self._call(self._tasks[job.task], job)
+
+    def _explain(self, error: Exception) -> RequestError:
+        # The error's text may quote the prompt, so only the client gets it.
+        log.error(
+            "A request failed with %s\n%s",
+            type(error).__name__,
+            "".join(traceback.format_tb(error.__traceback__)),
+        )
+        try:
+            self._platform.check()
+        except Exception as lost:
+            raise Failure(Reason.DEVICE_LOST, f"{self._platform.device_name}: {describe(lost)}") from None
+        if isinstance(error, torch.OutOfMemoryError):
+            message = "The device's memory ran out. Ask for a smaller size, or fewer pictures or frames."
+            return RequestError(500, message, "size", Reason.DEVICE_OUT_OF_MEMORY.value)
+        return RequestError(500, f"The pipeline failed: {describe(error)[:1000]}", code="GenerationFailed")
+
+    def _call(self, pipeline: Any, job: Job) -> NDArray[Any]:
+        pipeline.set_progress_bar_config(disable=True)
+        generator = torch.Generator("cpu").manual_seed(job.seed)
+        try:
+            if self._has_loras:
+                adapt.choose_lora(self.pipeline, job.lora)
+            with torch.no_grad():
+                output = np.asarray(pipeline(**job.arguments, generator=generator, output_type="np")[0])
+        finally:
+            self.engine.finish()
+        return output.reshape(-1, *output.shape[-3:])
+
+    def _stepping(self, forward: Method) -> Method:
+        def step(*args: Any, **kwargs: Any) -> Any:
+            self.on_step()
+            return forward(*args, **kwargs)
+
+        return step
+
+    def _attempts(self) -> Iterator[tuple[bool, Task]]:
+        """Small first. Some models work at their own size only."""
+        declared = abilities.parameters(self.pipeline)
+        needs: dict[Task, str | None] = {"generate": None, "edit": "image", "inpaint": "mask_image"}
+        for small in (True, False):
+            yield from ((small, task) for task, name in needs.items() if name is None or name in declared)
+
+    def _fits(self, sibling: Any, task: Task, small: bool) -> bool:
+        """Whether a video model also takes an image depends on its weights, not on its class."""
+        if "num_frames" not in abilities.parameters(sibling):
+            return True
+        try:
+            self._try(sibling, task, small)
+        except Exception as error:
+            log.info("The model takes no input_reference: %s", describe(error))
+            return False
+        return True
+
+    def _try(self, pipeline: Any, task: Task, small: bool) -> NDArray[Any]:
+        step = abilities.size_step(pipeline, self._dits)
+        side = -(-_WARM_UP_LATENT_SIDE * abilities.latent_scale(pipeline) // step) * step
+        wanted: dict[str, Any] = {
+            "prompt": "a",
+            "class_labels": [0],
+            "num_inference_steps": 2 if small else 4,
+        }
+        if small:
+            frames = 2 * abilities.frame_step(pipeline) + 1
+            wanted |= {"width": side, "height": side, "num_frames": frames, "use_resolution_binning": False}
+        if task != "generate":
+            wanted |= {"image": Image.new("RGB", (max(side, 64),) * 2, "grey"), "strength": 1.0}
+        if task == "inpaint":
+            wanted["mask_image"] = Image.new("L", wanted["image"].size, "white")
+        declared = abilities.parameters(pipeline)
+        return self._call(pipeline, Job(task, {k: v for k, v in wanted.items() if k in declared}, seed=0))
+
+
+def _blaming_the_request(check_inputs: Method) -> Method:
+    def check(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return check_inputs(*args, **kwargs)
+        except (ValueError, TypeError) as error:
+            raise RequestError(400, str(error)[:1000]) from None
+
+    return check
+
+
+def _quantised(pixels: NDArray[Any], asked: Mapping[str, Any]) -> NDArray[np.uint8]:
+    """The last guard against a pipeline that quietly made something else."""
+    count, height, width = pixels.shape[:3]
+    if (asked.get("width", width), asked.get("height", height)) != (width, height):
+        raise RequestError(
+            400, f"The model cannot make that size: it made {width}x{height}. Ask for that.", "size"
+        )
+    if asked.get("num_frames", count) != count:
+        raise RequestError(400, f"The model cannot make that many frames: it made {count}.", "num_frames")
+    if pixels.dtype == np.uint8:
+        return pixels
+    if not np.isfinite(pixels).all():
+        message = "The model's output is not finite. float16 may have overflowed: try model.dtype: bfloat16."
+        raise RequestError(500, message, code="GenerationFailed")
+    quantised: NDArray[np.uint8] = (pixels * 255).round().astype(np.uint8)
+    return quantised

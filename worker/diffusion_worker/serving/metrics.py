@@ -1,0 +1,63 @@
+"""The worker's Prometheus metrics. No label holds a client's text."""
+
+from collections.abc import Callable, Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from diffusion_api.report import Report
+
+PREFIX = "diffusion_worker"
+_SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 2, 5, 10, 20, 40, 80, 160, 320, 640, 1280)
+
+
+class Metrics:
+    def __init__(
+        self, report: Callable[[], Report], waiting: Callable[[], int], running: Callable[[], int]
+    ) -> None:
+        self.registry = registry = CollectorRegistry()
+
+        def seconds(name: str, text: str, *labels: str) -> Histogram:
+            return Histogram(f"{PREFIX}_{name}_seconds", text, labels, registry=registry, buckets=_SECONDS)
+
+        self.requests = Counter(
+            f"{PREFIX}_requests", "Requests to /v1.", ["route", "code"], registry=registry
+        )
+        self.request_seconds = seconds("request", "From a request's arrival to its reply.", "route")
+        self.pipeline_seconds = seconds("pipeline", "A job's time on its rank.")
+        self.step_seconds = seconds("step", "From one call of a DiT to the next.")
+        Gauge(f"{PREFIX}_queue_depth", "Requests that wait.", registry=registry).set_function(waiting)
+        Gauge(f"{PREFIX}_running_requests", "Requests on a rank.", registry=registry).set_function(running)
+        ProcessCollector(registry=registry)
+        registry.register(_ReportCollector(report))
+
+
+class _ReportCollector(Collector):
+    def __init__(self, report: Callable[[], Report]) -> None:
+        self._report = report
+
+    def collect(self) -> Iterator[Metric]:
+        report = self._report()
+        for family, name, text in (
+            (CounterMetricFamily, "streamed_bytes", "Weight bytes copied to the device."),
+            (GaugeMetricFamily, "device_bytes", "The most weight bytes on the device at one time."),
+            (GaugeMetricFamily, "pinned_bytes", "Weight bytes in pinned host memory."),
+        ):
+            metric = family(f"{PREFIX}_{name}", text, labels=["component"])
+            for component in report.components:
+                metric.add_metric([component.name], getattr(component, name))
+            yield metric
+        yield CounterMetricFamily(
+            f"{PREFIX}_prefetch_misses",
+            "Blocks that were needed before they were asked for.",
+            report.prefetch_misses,
+        )
+        fallbacks = GaugeMetricFamily(
+            f"{PREFIX}_fallback", "1 for each fallback.", labels=["reason", "component"]
+        )
+        for labels in sorted(
+            {(finding.reason, finding.component or "") for finding in report.fallback_reasons}
+        ):
+            fallbacks.add_metric(labels, 1)
+        yield fallbacks

@@ -1,0 +1,83 @@
+"""The bodies of requests and replies: OpenAI's, with the controls of a diffusion pipeline added."""
+
+import json
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from diffusion_api.fields import as_stored
+
+
+def _from_form(value: Any) -> Any:
+    return json.loads(value) if isinstance(value, str) else value
+
+
+def _no_truth(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("must be a number")
+    return value
+
+
+Whole = Annotated[int, BeforeValidator(_no_truth)]
+Number = Annotated[float, BeforeValidator(_no_truth)]
+Prompt = Annotated[str, Field(max_length=32_000)]
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, data: Any) -> Any:
+        return as_stored(data)
+
+
+class LoraChoice(Body):
+    name: str = Field(description="A name from the resource's model.loras.")
+    scale: Number = Field(1.0, ge=-100, le=100)
+
+
+class Generation(Body):
+    prompt: Prompt = Field(description="For a class-conditional model: a label, or its number.")
+    model: str | None = Field(None, description="If given, the name that /v1/models lists.")
+    size: str | None = Field(None, description="WIDTHxHEIGHT, or auto.", examples=["1024x1024"])
+    seed: Whole | None = Field(None, ge=0, lt=2**63, description="Absent: a random one, given in the reply.")
+    num_inference_steps: Whole | None = Field(None, ge=1)
+    guidance_scale: Number | None = Field(None, ge=0, le=1000)
+    true_cfg_scale: Number | None = Field(None, ge=0, le=1000, description="For pipelines that have it.")
+    negative_prompt: Prompt | None = None
+    lora: Annotated[LoraChoice | None, BeforeValidator(_from_form)] = None
+    extra_params: Annotated[dict[str, Any], BeforeValidator(_from_form)] = Field(
+        {}, description="Further arguments of the pipeline: numbers, booleans, text and lists of numbers."
+    )
+    user: str | None = Field(None, description="OpenAI's label for the caller. It changes nothing.")
+
+
+class ImageRequest(Generation):
+    n: Whole = Field(1, ge=1)
+    response_format: Literal["b64_json"] = "b64_json"
+    output_format: Literal["png", "jpeg", "webp"] = "png"
+    output_compression: Whole | None = Field(None, ge=0, le=100, description="The quality of jpeg and webp.")
+    # These pass only at the values that ask for nothing.
+    quality: Literal["auto", "standard"] = "auto"
+    background: Literal["auto", "opaque"] = "auto"
+    stream: bool = False
+
+
+class VideoRequest(Generation):
+    width: Whole | None = Field(None, ge=1)
+    height: Whole | None = Field(None, ge=1)
+    num_frames: Whole | None = Field(None, ge=1)
+    fps: Whole | None = Field(None, ge=1, le=240)
+
+
+class Picture(BaseModel):
+    b64_json: str
+
+
+class ImageReply(BaseModel):
+    created: int
+    data: list[Picture]
+    output_format: str
+    size: str
+    seed: int

@@ -1,0 +1,118 @@
+"""What a component's weight files hold, read from their headers."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+
+from diffusion_api.reasons import Failure, Reason
+from diffusion_worker.weights import files
+
+_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "C64": torch.complex64,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
+
+
+@dataclass(frozen=True)
+class Entry:
+    file: Path
+    key: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """`problem` is set where these are not the safetensors files that a plan needs."""
+
+    source: files.WeightsFile
+    paths: tuple[Path, ...]
+    entries: tuple[Entry, ...]
+    problem: Failure | None
+
+
+def read(folder: Path, variant: str | None) -> Checkpoint:
+    component = folder.name
+    try:
+        names = {path.name for path in folder.iterdir()}
+    except OSError as error:
+        raise files.unreadable(error, f"{component}/", component) from error
+    problem = None
+    for source in files.candidates(names, variant):
+        if problem and not source.is_pickle:
+            continue  # A library cannot be told to pass over one safetensors layout for another.
+        listed = files.shards(folder / source.name, component) if source.is_index else [source.name]
+        if absent := [name for name in listed if not (folder / name).exists()]:
+            message = f"{len(absent)} of the {len(listed)} weight files of {component} are absent: "
+            missing = Failure(Reason.CHECKPOINT_FILE_MISSING, f"{message}{', '.join(absent[:5])}.", component)
+            problem = problem or missing
+            continue
+        if source.is_pickle and not problem:
+            problem = Failure(Reason.NO_SAFETENSORS, f"{component} has only {source.name}.", component)
+        paths = tuple(folder / name for name in listed)
+        return Checkpoint(
+            source, paths, tuple(e for p in paths for e in _entries(p, source.is_pickle)), problem
+        )
+    offered = f" It has the variants: {', '.join(found)}." if (found := files.variants(names)) else ""
+    raise problem or Failure(
+        Reason.CHECKPOINT_FILE_MISSING, f"{component}/ has no weights.{offered}", component
+    )
+
+
+def _entries(path: Path, pickled: bool) -> Iterator[Entry]:
+    component = path.parent.name
+    try:
+        with path.open("rb") as file:
+            if file.read(24).startswith(b"version https://git-lfs"):
+                raise ValueError("it is a Git LFS pointer, so run `git lfs pull`")
+        if pickled:
+            for key, tensor in torch.load(path, map_location="meta", weights_only=True).items():
+                yield Entry(path, key, tuple(tensor.shape), tensor.dtype)
+            return
+        with safe_open(path, "pt") as opened:  # It checks that the header covers the file exactly.
+            for key in opened.keys():  # noqa: SIM118
+                header = opened.get_slice(key)
+                # Any other type is a packed one, which the plan treats like bytes.
+                yield Entry(
+                    path, key, tuple(header.get_shape()), _DTYPES.get(header.get_dtype(), torch.uint8)
+                )
+    except Exception as error:
+        raise files.unreadable(error, f"{component}/{path.name}", component) from error
+
+
+class FileWatch:
+    """Notices a write to files that stay mapped, which would change the live model.
+
+    It holds the files open, so replacing or deleting one, which leaves the mapping as it was, is no change.
+    """
+
+    def __init__(self, paths: list[Path]) -> None:
+        self._files = [path.open("rb") for path in paths]
+        self._stamps = self._stamp()
+
+    def _stamp(self) -> list[tuple[int, int]]:
+        return [(stat.st_size, stat.st_mtime_ns) for stat in (os.fstat(f.fileno()) for f in self._files)]
+
+    def check(self) -> None:
+        for file, before, now in zip(self._files, self._stamps, self._stamp(), strict=True):
+            if before != now:
+                raise Failure(Reason.CHECKPOINT_CHANGED, f"{file.name} was written to after it was loaded.")
+
+    def close(self) -> None:
+        for file in self._files:
+            file.close()
