@@ -32,12 +32,12 @@ ENTRYPOINT ["diffusion-operator"]
 FROM base AS worker
 ARG PIP_CERT PIP_FIND_LINKS PIP_INDEX_URL
 ARG TORCH=default
+# Where some device plug-ins mount the driver. NVIDIA_VISIBLE_DEVICES is the plug-in's to set.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 NVIDIA_DRIVER_CAPABILITIES=compute,utility
 COPY requirements/install-torch requirements/worker.txt /requirements/
 RUN /requirements/install-torch python "$TORCH" && pip install --no-deps -r /requirements/worker.txt
 COPY --from=wheel /wheel /wheel
 RUN pip install --no-deps --no-index /wheel/*.whl
-# Where some device plug-ins mount the driver. NVIDIA_VISIBLE_DEVICES is the plug-in's to set.
-ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 NVIDIA_DRIVER_CAPABILITIES=compute,utility
 USER 65532:65532
 ENTRYPOINT ["diffusion-worker"]
 CMD ["serve", "--host", "::"]

@@ -73,6 +73,8 @@ FURTHER_CASES = [
     _case(None, offload=LAYER, quantization="int8"),
     _case("LayerOptionsNeedLayerMode", offload=LAYER | {"mode": "module", "layerOptions": {"dit": {}}}),
     _case("InvalidField", offload=LAYER | {"components": []}),
+    _case("InvalidField", rollout={"maxUnavailable": 0}),
+    _case(None, rollout={"maxUnavailable": 0, "maxSurge": 1}),
     _case("InvalidField", accelerator={"linkRate": "1G"}),
     _case(None, accelerator={"type": "emulated", "linkRate": "1G"}),
     _case(None, offload=LAYER | {"pinMemory": None}, cache=None, replicas=2.0),

@@ -100,7 +100,7 @@ def _schema_of(model: type[BaseModel], state_defaults: bool) -> Schema:
         default = node.pop("default", None)
         if state_defaults and isinstance(default, str | int | float):
             node["description"] += f" Default: {json.dumps(default).strip(chr(34))}."
-        if node.get("additionalProperties") is False:
+        if isinstance(node.get("additionalProperties"), bool):
             del node["additionalProperties"]
         if "properties" in node:
             node["properties"] = {name: convert(child) for name, child in node["properties"].items()}

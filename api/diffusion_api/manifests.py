@@ -1,5 +1,6 @@
 """Finds the DiffusionDeployments in a user's files, and judges each as `kubectl apply` would."""
 
+import logging
 import re
 import sys
 from collections.abc import Iterable, Iterator
@@ -10,7 +11,7 @@ from typing import Any
 from diffusion_api import documents, names
 from diffusion_api.documents import Document, Unreadable
 from diffusion_api.fields import LABEL, QUALIFIED, SUBDOMAIN, as_stored
-from diffusion_api.reasons import Reason
+from diffusion_api.reasons import Failure, Reason
 from diffusion_api.spec import Spec
 from diffusion_api.validation import Problem, Verdict, judge_resource, suggest
 
@@ -51,6 +52,21 @@ def load(sources: Iterable[str]) -> Iterator[Manifest]:
                 yield from parse(label, read_source(file))
             except Unreadable as error:
                 yield _unreadable(label, error.line, str(error))
+
+
+def load_one(source: str, name: str | None) -> tuple[str, Spec]:
+    """The name and spec of the one valid resource that a user means. Warnings are logged."""
+    found = [(m, m.verdict) for m in load([source]) if m.verdict and name in (None, m.name or name)]
+    if len(found) != 1:
+        counted = f"{len(found)} {names.KIND}s{f' named {name}' if name else ''}"
+        raise Failure(Reason.INVALID_MANIFEST, f"{source} has {counted}. Pick one with --name.")
+    manifest, verdict = found[0]
+    for warning in verdict.warnings:
+        logging.warning("%s: %s", manifest.locate(warning), warning.message)
+    try:
+        return manifest.name, verdict.require()
+    except Failure as failure:
+        raise Failure(failure.reason, f"{manifest.locate(verdict.problems[0])}: {failure.message}") from None
 
 
 def read_source(file: str) -> list[Document]:

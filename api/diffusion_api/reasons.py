@@ -11,7 +11,7 @@ class Kind(Enum):
     """Where a reason turns up, and so what follows from it."""
 
     REFUSAL = "The spec is refused"
-    WARNING = "The spec is accepted, with a warning"
+    WARNING = "Work goes on, with a warning"
     FALLBACK = "A worker serves in another way than asked"
     FATAL = "A worker cannot run, and a retry will not mend it"
     PASSING = "Workers are not ready, and may become so without help"
@@ -130,6 +130,12 @@ class Reason(StrEnum):
         Kind.WARNING,
         "A valid option does nothing beside the other settings.",
         "Remove the option, or add the setting that it needs.",
+    )
+    PREFLIGHT_SKIPPED = (
+        "PreflightSkipped",
+        Kind.WARNING,
+        "The Job that checks a change could not start in time, so the change was rolled out unchecked.",
+        "Leave room for a small pod beside the workers.",
     )
 
     NO_SAFETENSORS = (
@@ -334,6 +340,18 @@ class Reason(StrEnum):
         "An object of the same name exists and does not belong to this resource.",
         "Delete or rename one of the two.",
     )
+    INVALID_POD_TEMPLATE = (
+        "InvalidPodTemplate",
+        Kind.FATAL,
+        "podTemplate does not merge into a valid pod.",
+        "Correct the field that the message names. The worker's container is named worker.",
+    )
+    PREFLIGHT_FAILED = (
+        "PreflightFailed",
+        Kind.FATAL,
+        "The Job that checks a change ended without a report.",
+        "See the Job's log, or set rollout.preflight: false.",
+    )
     CHILD_REJECTED = (
         "ChildRejected",
         Kind.FATAL,
@@ -343,6 +361,24 @@ class Reason(StrEnum):
 
     STARTING = ("Starting", Kind.PASSING, "A worker is starting; the message gives its stage.")
     ROLLING_OUT = ("RollingOut", Kind.PASSING, "Pods are being created, replaced or removed.")
+    PREFLIGHT_RUNNING = (
+        "PreflightRunning",
+        Kind.PASSING,
+        "A Job is checking the change before it is rolled out.",
+    )
+    CLAIM_MISSING = (
+        "ClaimMissing",
+        Kind.PASSING,
+        "A PersistentVolumeClaim that the spec names does not exist.",
+        "Create the claim in the resource's namespace, or correct its name.",
+    )
+    MOUNT_FAILED = (
+        "MountFailed",
+        Kind.PASSING,
+        "A volume cannot be attached or mounted.",
+        "Create what the message names. A claim that pods on several nodes share needs ReadOnlyMany or "
+        "ReadWriteMany.",
+    )
     UNSCHEDULABLE = (
         "Unschedulable",
         Kind.PASSING,

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from diffusion_api import uri
 from diffusion_api.policy import Policy, legacy_strategy
 from diffusion_api.reasons import Reason
-from diffusion_api.spec import LayerOptions, LegacyOffload, Model, WorkerSpec
+from diffusion_api.spec import LayerOptions, LegacyOffload, Model, Spec, WorkerSpec
 
 NAME_PATTERN = "[a-z]([-a-z0-9]{0,61}[a-z0-9])?"
 NAME_MESSAGE = f"{Reason.INVALID_NAME}: {Reason.INVALID_NAME.meaning} {Reason.INVALID_NAME.hint}"
@@ -103,7 +103,9 @@ def _always_falls_back(spec: WorkerSpec) -> bool:
 
 
 def _uri_rules(field: str, label: str, any_of: str, uris: Callable[[Model], list[str]]) -> tuple[Rule, Rule]:
-    malformed = f"!m.uri.matches(r'^({uri.FORM})$') || m.uri.matches(r'{uri.CLAIM_TOO_LONG}')"
+    """`any_of` is CEL with {} for a test of one URI."""
+    one = "self.model.uri" if any_of == "{}" else "m.uri"
+    malformed = f"!{one}.matches(r'^({uri.FORM})$') || {one}.matches(r'{uri.CLAIM_TOO_LONG}')"
     return (
         Rule(
             Reason.INVALID_FIELD,
@@ -116,7 +118,7 @@ def _uri_rules(field: str, label: str, any_of: str, uris: Callable[[Model], list
         Rule(
             Reason.INVALID_FIELD,
             field,
-            any_of.format(f"m.uri.matches(r'{uri.PARENT_SEGMENT}')"),
+            any_of.format(f"{one}.matches(r'{uri.PARENT_SEGMENT}')"),
             lambda spec, _: any(map(uri.climbs, uris(spec.model))),
             f"{label} has a '..' segment, which could lead out of its claim. Give the path from the top.",
         ),
@@ -201,7 +203,7 @@ RULES = (
             spec.fallback_policy == "Fail" and policy.strategy != "none" and _always_falls_back(spec)
         ),
     ),
-    *_uri_rules("model.uri", "model.uri", "[self.model].exists(m, {})", lambda model: [model.uri]),
+    *_uri_rules("model.uri", "model.uri", "{}", lambda model: [model.uri]),
     *_uri_rules(
         "model.loras",
         "a uri in model.loras",
@@ -230,5 +232,14 @@ RULES = (
         lambda spec, _: spec.accelerator.link_rate is not None and spec.accelerator.type != "emulated",
         "accelerator.linkRate sets the speed of an emulated link. Remove it, or use accelerator.type: "
         "emulated.",
+    ),
+    Rule(
+        Reason.INVALID_FIELD,
+        "rollout.maxUnavailable",
+        f"{_get('rollout.maxUnavailable', '1')} == 0 && {_get('rollout.maxSurge', '0')} == 0",
+        lambda spec, _: (
+            isinstance(spec, Spec) and not (spec.rollout.max_surge or spec.rollout.max_unavailable)
+        ),
+        "rollout.maxUnavailable and rollout.maxSurge are both 0, so no pod could be replaced. Raise one.",
     ),
 )

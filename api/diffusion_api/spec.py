@@ -1,6 +1,6 @@
 """The spec of a DiffusionDeployment. The CRD and the reference page are generated from it."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field
 
@@ -246,6 +246,22 @@ class Serving(Section):
 
 
 class Rollout(Section):
+    max_surge: int = Field(
+        0, ge=0, le=10_000, description="Pods above replicas during a rollout. Each needs spare devices."
+    )
+    max_unavailable: int = Field(1, ge=0, le=10_000, description="Pods that may be missing during a rollout.")
+    drain_seconds: int = Field(
+        10,
+        ge=0,
+        le=3600,
+        description="How long an ending pod takes new requests, while Services and proxies stop sending "
+        "them. It then finishes those that it has.",
+    )
+    preflight: bool = Field(
+        True,
+        description="Check a change in a Job without a GPU before any serving worker is replaced, and pin an "
+        "hf:// model to one commit.",
+    )
     startup_timeout_seconds: int = Field(
         1800,
         ge=1,
@@ -324,4 +340,10 @@ class Spec(WorkerSpec):
     resources: Resources = Field(
         Resources(),
         description="The worker's host resources. Devices are added from accelerator and parallel.",
+    )
+    pod_template: dict[str, Any] = Field(
+        {},
+        json_schema_extra={"x-kubernetes-preserve-unknown-fields": True},
+        description="A pod template (metadata and spec) that is merged into the workers', by Kubernetes' "
+        "list keys. The worker's container is named worker.",
     )

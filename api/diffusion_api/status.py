@@ -11,8 +11,6 @@ from diffusion_api.report import Finding
 MOST_WORKERS = 16
 MOST_FALLBACKS = 16
 
-ConditionType = Literal["Ready", "Available", "Reconciling", "Stalled", "Fallback"]
-
 
 class Condition(Record):
     type: Code = Field(
@@ -42,6 +40,7 @@ class Worker(Record):
     )
     backend: Name | None = Field(None, description="The offload strategy really enabled.")
     platform: Name | None = Field(None, description="The platform really used.")
+    revision: Name | None = Field(None, description="The commit of an hf:// model.")
     reason: Code | None = Field(None, description="Why it is not ready.")
 
 

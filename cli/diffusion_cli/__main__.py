@@ -1,6 +1,7 @@
 import typer
 
 from diffusion_cli.convert import convert
+from diffusion_cli.generate import generate
 from diffusion_cli.validate import validate
 
 app = typer.Typer(
@@ -8,6 +9,7 @@ app = typer.Typer(
 )
 app.command()(validate)
 app.command()(convert)
+app.command()(generate)
 
 
 def main() -> None:

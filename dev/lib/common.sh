@@ -9,3 +9,17 @@ die() { say "${0##*/}: $*"; exit 1; }
 
 # Status 69 (EX_UNAVAILABLE) tells callers that this machine cannot run a cluster; nothing is broken.
 unavailable() { say "No local cluster can run here: $*"; exit 69; }
+
+from_conda() { # FOLDER PACKAGE…
+  local conda prefix=$tools/$1 packages=("${@:2}")
+  [ "$(cat "$prefix.done" 2>/dev/null)" != "${packages[*]}" ] || return 0
+  conda=$(command -v micromamba mamba conda | head -n 1) || true
+  [ -n "$conda" ] || unavailable "its programs come from conda-forge. Install micromamba, mamba or conda."
+  say "Installing from conda-forge into $prefix: ${packages[*]}"
+  rm -rf "$prefix"
+  "$conda" create -q -y -p "$prefix" --override-channels -c conda-forge "${packages[@]}" >&2 || {
+    [ "$(uname -m)" = x86_64 ] || unavailable "conda-forge lacks its programs for $(uname -m)."
+    die "could not install ${packages[*]}"
+  }
+  echo "${packages[*]}" >"$prefix.done"
+}

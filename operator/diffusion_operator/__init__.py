@@ -1,0 +1,1 @@
+"""The operator: watch, queue, reconcile. Manifests, diagnosis and status are pure functions."""

@@ -5,7 +5,8 @@ import logging
 import os
 import socket
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Annotated, NoReturn
 
@@ -16,6 +17,7 @@ from diffusion_api.extras import needing_extra
 from diffusion_api.reasons import Failure, Reason
 from diffusion_api.report import Finding, Report, Stage
 from diffusion_api.spec import WorkerSpec
+from diffusion_worker.runtime.support import check_supported
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -27,41 +29,40 @@ def _commands() -> None:
     logging.getLogger("diffusion_worker").setLevel(logging.INFO)
 
 
+File = Annotated[
+    str | None, typer.Option("--filename", "-f", help="A manifest. Default: the operator's config.")
+]
+Name = Annotated[str | None, typer.Option(help="Which resource, if the file has several.")]
+ClaimsDir = Annotated[Path, typer.Option(help="pvc://CLAIM/PATH is CLAIM/PATH here.")]
+CacheDir = Annotated[Path, typer.Option(help="Where hf:// models are kept.")]
+TerminationLog = Annotated[Path | None, typer.Option(help="A file that gets the latest report.")]
+_CLAIMS, _CACHE = Path(names.CLAIMS_DIR), Path("~/.cache/diffusion-operator")
+
+
 @app.command()
 def serve(
-    file: Annotated[
-        str | None,
-        typer.Option("--filename", "-f", help="A manifest. Default: the config from the operator."),
-    ] = None,
-    name: Annotated[str | None, typer.Option(help="Which resource, if the file has several.")] = None,
-    host: Annotated[
-        str, typer.Option(help="The address to listen on. '::' is all, of both families.")
-    ] = "127.0.0.1",
+    file: File = None,
+    name: Name = None,
+    host: Annotated[str, typer.Option(help="The address to listen on. '::' is every one.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = names.WORKER_PORT,
-    claims_dir: Annotated[Path, typer.Option(help="pvc://CLAIM/PATH is CLAIM/PATH here.")] = Path(
-        names.CLAIMS_DIR
-    ),
-    cache_dir: Annotated[Path, typer.Option(help="Where hf:// models are kept.")] = Path(
-        "~/.cache/diffusion-operator"
-    ),
+    claims_dir: ClaimsDir = _CLAIMS,
+    cache_dir: CacheDir = _CACHE,
+    commit: Annotated[str | None, typer.Option(help="The commit that an hf:// model is pinned to.")] = None,
     drain_seconds: Annotated[float, typer.Option(min=0, help="How long to take requests after SIGTERM.")] = 0,
-    termination_log: Annotated[
-        Path | None, typer.Option(help="A file that always holds the latest report.")
-    ] = None,
+    termination_log: TerminationLog = None,
 ) -> None:
     """Run one worker. It needs no cluster."""
     with needing_extra("worker", "torch", "diffusers"):
         from diffusion_worker.serving import server
         from diffusion_worker.serving.supervisor import Supervisor
         from diffusion_worker.weights.sources import Folders
-    try:
+    with _reported(Stage.STARTING, termination_log):
         name, spec = _read_spec(file, name)
+        check_supported(spec)
         api_key = _api_key(spec)
-    except Failure as failure:
-        report = Report(stage=Stage.STARTING, error=Finding.of(failure), fallback_reasons=[])
-        if termination_log:
-            termination_log.write_bytes(report.termination_message())
-        _exit(Finding.of(failure))
+    if commit and spec.model.uri.startswith("hf://"):
+        pinned = spec.model.model_copy(update={"uri": f"{spec.model.uri.partition('@')[0]}@{commit}"})
+        spec = spec.model_copy(update={"model": pinned})
     listener = _listen(host, port)
     supervisor = Supervisor(spec, Folders(claims_dir, cache_dir.expanduser()), termination_log)
     if error := asyncio.run(server.serve(name, supervisor, listener, api_key, drain_seconds)):
@@ -69,21 +70,55 @@ def serve(
     os._exit(0)
 
 
+@app.command()
+def preflight(
+    file: File = None,
+    name: Name = None,
+    claims_dir: ClaimsDir = _CLAIMS,
+    cache_dir: CacheDir = _CACHE,
+    fetch: Annotated[
+        bool, typer.Option("--fetch", help="Download an hf:// model, not only its headers.")
+    ] = False,
+    resolve_only: Annotated[bool, typer.Option("--resolve-only", help="Only find its commit.")] = False,
+    memory_limit: Annotated[
+        int | None, typer.Option(help="The bytes of host memory that a worker gets.")
+    ] = None,
+    termination_log: TerminationLog = None,
+) -> None:
+    """Print the report that a worker would give, or fail as it would. It needs no device."""
+    with needing_extra("worker", "torch", "diffusers"):
+        from diffusion_worker.runtime import preflight as checks
+        from diffusion_worker.weights.sources import Folders
+    with _reported(Stage.PLANNING, termination_log):
+        _, spec = _read_spec(file, name)
+        check_supported(spec)
+        _api_key(spec)
+        folders = Folders(claims_dir, cache_dir.expanduser())
+        report = (
+            checks.resolve_commit(spec) if resolve_only else checks.check(spec, folders, fetch, memory_limit)
+        )
+    if termination_log:
+        termination_log.write_bytes(report.termination_message())
+    typer.echo(report.to_json())
+
+
+@contextmanager
+def _reported(stage: Stage, termination_log: Path | None) -> Iterator[None]:
+    try:
+        yield
+    except Failure as failure:
+        if termination_log:
+            report = Report(stage=stage, error=Finding.of(failure), fallback_reasons=[])
+            termination_log.write_bytes(report.termination_message())
+        _exit(Finding.of(failure))
+
+
 def _read_spec(file: str | None, name: str | None) -> tuple[str, WorkerSpec]:
     if file is None:
         if names.CONFIG_VARIABLE not in os.environ:
             raise typer.BadParameter("outside a cluster, name a manifest.", param_hint="-f")
         return config.decode(os.environ[names.CONFIG_VARIABLE])
-    found = [(m, m.verdict) for m in manifests.load([file]) if m.verdict and name in (None, m.name or name)]
-    if len(found) != 1:
-        message = (
-            f"{file} has {len(found)} {names.KIND}s{f' named {name}' if name else ''}. Pick one with --name."
-        )
-        raise Failure(Reason.INVALID_MANIFEST, message)
-    manifest, verdict = found[0]
-    for problem in (*verdict.problems[:1], *verdict.warnings):
-        typer.echo(f"{manifest.locate(problem)}: {problem.message if verdict.spec else 'refused'}", err=True)
-    return manifest.name, verdict.require()
+    return manifests.load_one(file, name)
 
 
 def _api_key(spec: WorkerSpec) -> str | None:

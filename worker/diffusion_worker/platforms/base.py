@@ -48,6 +48,10 @@ class Platform(ABC):
     collective_backend = "gloo"
     visible_devices_variable: str | None = None
 
+    def __init__(self, index: int = 0) -> None:
+        """Open the device with this index, or raise."""
+        self.index = index
+
     @abstractmethod
     def stream(self) -> Stream:
         """A new stream, which any thread may use."""

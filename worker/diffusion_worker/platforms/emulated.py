@@ -82,7 +82,8 @@ class Emulated(Platform):
     compute = CallerStream()
     attention_backends = PORTABLE_ATTENTION | {"_native_flash"}
 
-    def __init__(self, link_rate: float = 0) -> None:
+    def __init__(self, index: int = 0, link_rate: float = 0) -> None:
+        super().__init__(index)
         self.link_rate = link_rate
 
     def stream(self) -> Stream:

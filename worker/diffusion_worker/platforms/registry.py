@@ -1,6 +1,5 @@
 """From accelerator.type to an open platform."""
 
-from collections.abc import Callable
 from importlib.metadata import entry_points
 
 from diffusion_api.fields import quantity
@@ -12,25 +11,38 @@ from diffusion_worker.platforms.cuda import Cuda, Rocm
 from diffusion_worker.platforms.emulated import Cpu, Emulated
 from diffusion_worker.platforms.torch_device import Musa, Npu, Xpu
 
-# A plug-in's entry point is named for its accelerator.type. Called with a device index, it gives a Platform.
+# A plug-in's entry point is named for its accelerator.type, and is a subclass of Platform.
 ENTRY_POINTS = "diffusion_operator.platforms"
+_BUILT_IN: dict[str, type[Platform]] = {
+    kind.name: kind for kind in (Cuda, Rocm, Xpu, Npu, Musa, Cpu, Emulated)
+}
+
+
+def platform_class(name: str) -> type[Platform]:
+    """What a platform declares can be read from its class, with no device."""
+    if name in _BUILT_IN:
+        return _BUILT_IN[name]
+    plug_ins = entry_points(group=ENTRY_POINTS)
+    if name not in plug_ins.names:
+        advice = suggest(name, [*_BUILT_IN, *sorted(plug_ins.names)])
+        raise Failure(Reason.PLATFORM_UNKNOWN, f"There is no platform '{name}'. {advice}")
+    try:
+        found: type[Platform] = plug_ins[name].load()
+    except Exception as error:
+        raise Failure(
+            Reason.PLATFORM_UNKNOWN, f"The plug-in {name} did not load: {describe(error)}"
+        ) from error
+    return found
 
 
 def open_platform(accelerator: Accelerator, index: int = 0) -> Platform:
-    built_in: dict[str, Callable[[int], Platform]] = {
-        kind.name: kind for kind in (Cuda, Rocm, Xpu, Npu, Musa)
-    }
-    built_in["cpu"] = lambda _: Cpu()
-    built_in["emulated"] = lambda _: Emulated(float(quantity(accelerator.link_rate or 0)))
-    name, plug_ins = accelerator.type, entry_points(group=ENTRY_POINTS)
-    if name not in built_in and name not in plug_ins.names:
-        advice = suggest(name, [*built_in, *sorted(plug_ins.names)])
-        raise Failure(Reason.PLATFORM_UNKNOWN, f"There is no platform '{name}'. {advice}")
+    kind = platform_class(accelerator.type)
     try:
-        return (built_in.get(name) or plug_ins[name].load())(index)
+        return (
+            Emulated(index, float(quantity(accelerator.link_rate or 0))) if kind is Emulated else kind(index)
+        )
     except Failure:
         raise
     except Exception as error:
-        raise Failure(
-            Reason.ACCELERATOR_MISSING, f"Platform {name} did not open: {describe(error)}"
-        ) from error
+        message = f"Platform {accelerator.type} did not open: {describe(error)}"
+        raise Failure(Reason.ACCELERATOR_MISSING, message) from error

@@ -44,6 +44,7 @@ class TorchDevice(Platform):
     package: str | None = None  # What must be imported before torch knows the device.
 
     def __init__(self, index: int = 0) -> None:
+        super().__init__(index)
         self.module = self._open(index)
         self.device = torch.device(self.device_type, index)
         self.module.set_device(index)

@@ -55,7 +55,7 @@ def _cast_vae_inputs(vae: Any, method: Method) -> Method:
     return cast
 
 
-def check_attention(backend: str | None, platform: Platform) -> None:
+def check_attention(backend: str | None, platform: type[Platform]) -> None:
     if backend is None:
         return
     if backend not in platform.attention_backends:

@@ -2,7 +2,7 @@
 
 import gc
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
@@ -11,20 +11,18 @@ import torch
 
 from diffusion_api.policy import resolve
 from diffusion_api.reasons import Failure, Reason, describe
-from diffusion_api.report import ComponentReport, Finding, Report, Stage
+from diffusion_api.report import Report, Stage
 from diffusion_api.spec import WorkerSpec
-from diffusion_worker.offload.division import divide, size_of
 from diffusion_worker.offload.engine import Engine
-from diffusion_worker.offload.placement import Placement, arrange
+from diffusion_worker.offload.placement import Placement
 from diffusion_worker.platforms.base import Platform
-from diffusion_worker.runtime import adapt
+from diffusion_worker.runtime import adapt, planning
 from diffusion_worker.runtime.messages import Abilities
 from diffusion_worker.runtime.runner import Runner
 from diffusion_worker.weights import loading
 from diffusion_worker.weights.checkpoint import FileWatch
-from diffusion_worker.weights.plan import dtype_name
 from diffusion_worker.weights.sources import Sources
-from diffusion_worker.weights.survey import Component, Survey, survey
+from diffusion_worker.weights.survey import Survey, survey
 
 log = logging.getLogger(__name__)
 # Failures of the attempt itself. The others are the spec's or the checkpoint's, and would recur.
@@ -49,7 +47,7 @@ class Session:
 
     def start(self, sources: Sources) -> None:
         self._update(stage=Stage.PLANNING, revision=sources.revision)
-        adapt.check_attention(self._spec.attention_backend, self._platform)
+        adapt.check_attention(self._spec.attention_backend, type(self._platform))
         found, placements = self._plan(sources)
         planned = {c.name for c in self._report.components if c.backing == "checkpoint_mmap"}
         try:
@@ -95,40 +93,18 @@ class Session:
         self._report = self._report.model_copy(update=changes)
         self._tell(self.report())
 
-    def _fall_back(self, failures: list[Failure]) -> None:
+    def _fall_back(self, failures: Sequence[Failure]) -> None:
+        findings = planning.tolerate(failures, self._spec)
         for failure in failures:
-            if self._spec.fallback_policy == "Fail":
-                raise Failure(failure.reason, f"{failure.message} fallbackPolicy is Fail.", failure.component)
             log.warning("Falling back: %s", failure)
-        self._update(fallback_reasons=[*self._report.fallback_reasons, *map(Finding.of, failures)])
+        self._update(fallback_reasons=[*self._report.fallback_reasons, *findings])
 
     def _plan(self, sources: Sources) -> tuple[Survey, tuple[Placement, ...]]:
         found = survey(sources.root, self._spec.model)
-        arrangement = arrange(found, self._spec, self._platform.can_offload)
-        by_name = {component.name: component for component in found.components}
-        pairs = [(by_name[placement.name], placement) for placement in arrangement.placements]
-        moving = [(component, placement) for component, placement in pairs if placement.mode != "device"]
-        self._update(
-            pipeline=found.pipeline.__name__,
-            backend=arrangement.backend,
-            components=[_planned_report(*pair) for pair in pairs],
-            host_bytes=sum(_host_bytes(*pair, self._policy.pin_memory) for pair in moving),
-        )
-        unplanned = [component.plan for component, _ in moving if isinstance(component.plan, Failure)]
-        for failure in unplanned:
-            if failure.reason is Reason.SHAPE_MISMATCH:  # No loader mends this: spare the attempt.
-                raise failure
-        self._fall_back([*arrangement.fallbacks, *unplanned, *self._host_store(bool(moving))])
-        return found, arrangement.placements
-
-    def _host_store(self, offloading: bool) -> list[Failure]:
-        mode = self._spec.legacy_offload.host_weight_runtime_mode
-        failure = Failure(
-            Reason.HOST_STORE_UNAVAILABLE, f"hostWeightRuntimeMode is {mode}, and there is no store."
-        )
-        if offloading and mode == "required":
-            raise failure
-        return [failure] if offloading and mode == "preferred" else []
+        forecast = planning.forecast(found, self._spec, self._platform.can_offload)
+        self._update(**forecast.report_fields())
+        self._fall_back(forecast.fallbacks)
+        return found, forecast.placements
 
     def _attempt(
         self, found: Survey, placements: tuple[Placement, ...], planned: set[str], sources: Sources
@@ -179,27 +155,6 @@ class Session:
             self.runner = Runner(pipeline, list(dits.values()), engine, self._platform, watch, undo)
         self._engine, self._report = engine, self._report.model_copy(update={"percent": None})
         self._fall_back(engine.fallbacks)
-
-
-def _planned_report(component: Component, placement: Placement) -> ComponentReport:
-    planned = placement.mode != "device" and not isinstance(component.plan, Failure)
-    return ComponentReport(
-        name=component.name,
-        role=component.role,
-        dtype=dtype_name(component.dtype),
-        placement=placement.mode,
-        backing="checkpoint_mmap" if planned else "ordinary_loader",
-        blocks=len(placement.blocks),
-        resident_blocks=len(placement.resident),
-    )
-
-
-def _host_bytes(component: Component, placement: Placement, pinned: bool) -> int:
-    """The memory that cannot be reclaimed: pinned weights, or ones that were changed while loading."""
-    if not pinned and not isinstance(component.plan, Failure):
-        return 0
-    moving = divide(component.skeleton, placement).moving
-    return sum(size_of(group) for path, group in moving.items() if path not in placement.resident)
 
 
 @contextmanager

@@ -52,12 +52,10 @@ class Supervisor:
         return self.abilities is not None and not self.draining and not self.failed.is_set()
 
     def start(self) -> None:
-        if unsupported := _unsupported(self.spec):
-            return self.fail(Failure(Reason.NOT_IMPLEMENTED, f"This worker cannot run {unsupported}."))
         self._rank = Rank(0, self._receive)
         self._rank.send(self.spec)
         loop = asyncio.get_running_loop()
-        return threading.Thread(target=self._fetch, args=(loop,), daemon=True).start()
+        threading.Thread(target=self._fetch, args=(loop,), daemon=True).start()
 
     def stop(self) -> None:
         rank, self._rank = self._rank, None
@@ -191,15 +189,3 @@ class Supervisor:
             for ticket in (self._running, *self._waiting):
                 if ticket and not ticket.outcome.done():
                     ticket.outcome.set_exception(RequestError(503, error.message, code=error.reason))
-
-
-def _unsupported(spec: WorkerSpec) -> str:
-    asked = {
-        "parallel.dataParallelSize above 1": spec.parallel.data_parallel_size > 1,
-        "parallel.tensorParallelSize above 1": spec.parallel.tensor_parallel_size > 1,
-        "parallel.useHsdp": spec.parallel.use_hsdp,
-        f"cache.backend: {spec.cache.backend}": spec.cache.backend != "none",
-        "cache.promptEmbeddings": spec.cache.prompt_embeddings,
-        f"quantization: {spec.quantization}": spec.quantization != "none",
-    }
-    return ", ".join(name for name, on in asked.items() if on)

@@ -46,7 +46,8 @@ class Checkpoint:
     problem: Failure | None
 
 
-def read(folder: Path, variant: str | None) -> Checkpoint:
+def read(folder: Path, variant: str | None, outline: bool = False) -> Checkpoint:
+    """An `outline` has its files' headers only, which for a pickle is nothing."""
     component = folder.name
     try:
         names = {path.name for path in folder.iterdir()}
@@ -65,9 +66,9 @@ def read(folder: Path, variant: str | None) -> Checkpoint:
         if source.is_pickle and not problem:
             problem = Failure(Reason.NO_SAFETENSORS, f"{component} has only {source.name}.", component)
         paths = tuple(folder / name for name in listed)
-        return Checkpoint(
-            source, paths, tuple(e for p in paths for e in _entries(p, source.is_pickle)), problem
-        )
+        readable = () if outline and source.is_pickle else paths
+        entries = tuple(entry for path in readable for entry in _entries(path, source.is_pickle))
+        return Checkpoint(source, paths, entries, problem)
     offered = f" It has the variants: {', '.join(found)}." if (found := files.variants(names)) else ""
     raise problem or Failure(
         Reason.CHECKPOINT_FILE_MISSING, f"{component}/ has no weights.{offered}", component

@@ -48,7 +48,15 @@ class Library(ABC):
     def skeleton(self, folder: Path, dtype: torch.dtype) -> nn.Module:
         """The model with parameters that have no memory. Buffers, such as rotary tables, are real."""
         with _default_dtype(dtype), init_empty_weights(include_buffers=False):
-            return self._construct(folder, dtype).eval()
+            model = self._construct(folder, dtype).eval().requires_grad_(False)
+        # With the dtypes and ties that loading gives it, the skeleton has the loaded model's size.
+        rule, state = self.dtype_rule(model, dtype), model.state_dict(keep_vars=True)
+        for name, tensor in state.items():
+            if tensor.is_floating_point():
+                tensor.data = tensor.data.to(rule(name, tensor))
+        for name, source in self.ties(model).items():
+            set_tensor(model, name, state[source])
+        return model
 
     def load(self, folder: Path, **options: Any) -> tuple[nn.Module, list[str]]:
         """The ordinary loader's model, and the names that it found nothing for."""
@@ -107,6 +115,11 @@ class Transformers(Library):
 
     def ties(self, model: Any) -> Mapping[str, str]:
         return dict(model.all_tied_weights_keys)
+
+
+def set_tensor(model: nn.Module, name: str, tensor: torch.Tensor) -> None:
+    owner, _, attribute = name.rpartition(".")
+    setattr(model.get_submodule(owner), attribute, tensor)
 
 
 def library_of(model_class: type) -> Library | None:

@@ -10,6 +10,7 @@ from safetensors import safe_open
 from torch import nn
 
 from diffusion_api.reasons import Failure, Reason, describe
+from diffusion_worker.weights.libraries import set_tensor
 from diffusion_worker.weights.plan import Plan
 from diffusion_worker.weights.survey import Component, Survey
 
@@ -40,8 +41,7 @@ def from_plan(skeleton: nn.Module, plan: Plan) -> nn.Module:
             elif binding.name in parameters:
                 tensor = nn.Parameter(tensor, requires_grad=False)
             state[binding.name] = tensor
-            owner, _, attribute = binding.name.rpartition(".")
-            setattr(skeleton.get_submodule(owner), attribute, tensor)
+            set_tensor(skeleton, binding.name, tensor)
     return skeleton
 
 

@@ -57,6 +57,8 @@ def own_dtype(checkpoint: Checkpoint, library: Library) -> torch.dtype:
 
 def build(name: str, model: nn.Module, dtype: torch.dtype, checkpoint: Checkpoint, library: Library) -> Plan:
     """Raises the Failure of the first check that does not hold."""
+    if checkpoint.problem and not checkpoint.entries:
+        raise checkpoint.problem
     matches = _match(model, dtype, checkpoint, library)
     scaled = any(
         "scale" in entry.key.rpartition(".")[2] and "weight" in entry.key for entry in checkpoint.entries
@@ -93,23 +95,24 @@ def _match(model: nn.Module, dtype: torch.dtype, checkpoint: Checkpoint, library
         if converts:
             converted.add(name)
 
-    ties, first_name, groups = library.ties(model), dict[int, str](), dict[str, str]()
-    shared: dict[str, list[Entry]] = {}
-    for name in state:
-        source = ties.get(name, name)
-        groups[name] = first_name.setdefault(id(state.get(source, state[name])), name)
-        if found[name]:
-            shared.setdefault(groups[name], found[name])
-
-    rule, matches = library.dtype_rule(model, dtype), []
+    first_name: dict[int, str] = {}
+    shared: dict[int, list[Entry]] = {}
     for name, tensor in state.items():
-        runtime = rule(name, tensor) if tensor.is_floating_point() else tensor.dtype
-        entries = found[name] or shared.get(groups[name], [])
-        widens = runtime == torch.float32 != dtype
-        matches.append(
-            _Match(name, tuple(tensor.shape), runtime, entries, groups[name], name in converted, widens)
+        first_name.setdefault(id(tensor), name)
+        if found[name]:
+            shared.setdefault(id(tensor), found[name])
+    return [
+        _Match(
+            name=name,
+            shape=tuple(tensor.shape),
+            dtype=tensor.dtype,
+            entries=found[name] or shared.get(id(tensor), []),
+            tied_to=first_name[id(tensor)],
+            converted=name in converted,
+            may_widen=tensor.dtype == torch.float32 != dtype,
         )
-    return matches
+        for name, tensor in state.items()
+    ]
 
 
 def _first_five(faults: Iterable[str]) -> str:

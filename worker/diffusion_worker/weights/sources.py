@@ -8,7 +8,7 @@ from pathlib import Path
 from diffusion_api import uri
 from diffusion_api.reasons import Failure, Reason
 from diffusion_api.spec import Lora, Model
-from diffusion_worker.weights import files, hub
+from diffusion_worker.weights import files, hub, hub_cache
 
 # What configs, tokenizers and processors are made of. Code is never fetched.
 _SUPPORT_FILES = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".spm")
@@ -25,14 +25,17 @@ class Sources:
     root: Path
     revision: str | None = None
     loras: tuple[tuple[str, Path], ...] = ()
+    outline: bool = False  # The weight files have only their headers.
 
 
-def resolve(model: Model, folders: Folders, progress: hub.Progress) -> Sources:
+def resolve(model: Model, folders: Folders, progress: hub_cache.Progress) -> Sources:
     source, revision = uri.parse(model.uri), None
     try:
         if isinstance(source, uri.HubModel):
             select = partial(pipeline_files, model.uri, model.variant)
-            root, _ = hub.fetch(source, folders.cache, f"pipeline-{model.variant or ''}", select, progress)
+            root, _ = hub_cache.fetch(
+                source, folders.cache, f"pipeline-{model.variant or ''}", select, progress
+            )
             revision = root.name
         else:
             root = _local(model.uri, source, folders)
@@ -42,6 +45,15 @@ def resolve(model: Model, folders: Folders, progress: hub.Progress) -> Sources:
         return Sources(root, revision, tuple((lora.name, _lora(lora, folders)) for lora in model.loras))
     except OSError as error:
         raise files.unreadable(error, str(error.filename)) from error
+
+
+def outline(model: Model, folders: Folders, scratch: Path) -> Sources:
+    """Enough to plan from, with no weights fetched. Adapters are left out."""
+    source = uri.parse(model.uri)
+    if not isinstance(source, uri.HubModel):
+        return resolve(model.model_copy(update={"loras": []}), folders, lambda _: None)
+    commit = hub.outline(source, scratch, partial(pipeline_files, model.uri, model.variant))
+    return Sources(scratch, commit, outline=True)
 
 
 def pipeline_files(
@@ -98,7 +110,7 @@ def _lora(lora: Lora, folders: Folders) -> Path:
 
     source = uri.parse(lora.uri)
     if isinstance(source, uri.HubModel):
-        root, (name,) = hub.fetch(
+        root, (name,) = hub_cache.fetch(
             source, folders.cache, f"lora-{lora.weight_name or ''}", choose, lambda _: None
         )
         return root / name

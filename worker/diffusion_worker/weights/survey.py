@@ -35,7 +35,7 @@ class Survey:
     components: tuple[Component, ...]
 
 
-def survey(root: Path, model: Model) -> Survey:
+def survey(root: Path, model: Model, outline: bool = False) -> Survey:
     index = files.read_json(root / files.MODEL_INDEX)
     pipeline = index.get("_class_name")
     found = libraries.stock_class("diffusers", pipeline) if isinstance(pipeline, str) else None
@@ -46,7 +46,7 @@ def survey(root: Path, model: Model) -> Survey:
     for name in sorted(set(model.components) - set(models)):
         message = f"model.components.{name}: {pipeline} has no such model. {suggest(name, models)}"
         raise Failure(Reason.INVALID_COMPONENT_OVERRIDE, message, name)
-    components = tuple(_component(root / name, library, model) for name, library in models.items())
+    components = tuple(_component(root / name, library, model, outline) for name, library in models.items())
     if model.variant and not any(component.checkpoint.source.variant for component in components):
         offered = files.variants([path.name for c in components for path in c.folder.iterdir()])
         message = (
@@ -88,12 +88,12 @@ def _library(root: Path, name: str, entry: object) -> Library | None:
     return library
 
 
-def _component(folder: Path, library: Library, model: Model) -> Component:
+def _component(folder: Path, library: Library, model: Model, outline: bool) -> Component:
     name = folder.name
     override = model.components.get(name, ComponentOverride())
     role = override.role or role_of(name, library.model_class.__name__)
     config = files.read_json(folder / "config.json", name)
-    stored = checkpoint.read(folder, model.variant)
+    stored = checkpoint.read(folder, model.variant, outline)
     asked = override.dtype or ("auto" if role == "vae" else model.dtype)
     dtype = plan.own_dtype(stored, library) if asked == "auto" else getattr(torch, asked)
     try:

@@ -1,0 +1,45 @@
+PYTHON ?= python3
+BIN := .venv/bin
+SOURCES := api:cli:operator:worker
+
+.PHONY: setup demo test lint generate bench gpu-check clean
+
+setup: .venv/installed
+
+.venv/installed: pyproject.toml requirements/dev.txt requirements/install-torch
+	@$(PYTHON) -c 'import sys; sys.exit("Python 3.11 or newer is needed: set PYTHON." * (sys.version_info < (3, 11)) or 0)'
+	@echo "Installing the pinned dependencies, with CPU torch, into .venv (a minute or two)"
+	@$(PYTHON) -m venv .venv
+	@requirements/install-torch $(BIN)/python cpu
+	@$(BIN)/pip install --quiet --no-deps -r requirements/dev.txt -e .
+	@$(BIN)/pip check
+	@touch $@
+
+demo: setup
+	@dev/demo
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# The cluster's tests mostly wait, so they run in one process beside all the others.
+test: lint
+	dev/test-tools
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadgroup
+
+generate: setup
+	$(BIN)/python -m dev.generate
+	$(BIN)/pytest -q tests/worker/test_zoo.py -k every_strategy --write-model-table
+
+bench: setup
+	$(BIN)/python -m benchmarks.run
+
+# Installs nothing: PYTHON must have a GPU build of torch, the worker's other dependencies, and pytest.
+gpu-check:
+	PYTHONPATH=$(SOURCES):$$PYTHONPATH $(PYTHON) -m benchmarks.gpu_check $(ARGS)
+
+clean:
+	dev/cluster down
+	rm -rf .venv .local out

@@ -1,0 +1,56 @@
+{{- define "diffusion-operator.name" -}}
+{{- $name := contains .Chart.Name .Release.Name | ternary .Release.Name (printf "%s-%s" .Release.Name .Chart.Name) -}}
+{{- $name | trunc 50 | trimSuffix "-" -}}
+{{- end }}
+
+{{- define "diffusion-operator.selector" -}}
+app.kubernetes.io/name: {{ .Chart.Name }}
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end }}
+
+{{- define "diffusion-operator.labels" -}}
+{{ include "diffusion-operator.selector" . }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+{{- end }}
+
+{{- define "diffusion-operator.metadata" -}}
+name: {{ include "diffusion-operator.name" . }}
+namespace: {{ .Release.Namespace | quote }}
+labels: {{- include "diffusion-operator.labels" . | nindent 2 }}
+{{- end }}
+
+{{/* Takes (list ROOT IMAGE). */}}
+{{- define "diffusion-operator.image" -}}
+{{- $image := index . 1 -}}
+{{ $image.repository }}:{{ $image.tag | default (index . 0).Chart.AppVersion }}
+{{- end }}
+
+{{/* A role and its binding to the operator. Takes root, name, rules, and a namespace that may be empty. */}}
+{{- define "diffusion-operator.grant" -}}
+{{- $kind := empty .namespace | ternary "ClusterRole" "Role" }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $kind }}
+metadata:
+  name: {{ .name }}
+  {{- with .namespace }}
+  namespace: {{ quote . }}
+  {{- end }}
+  labels: {{- include "diffusion-operator.labels" .root | nindent 4 }}
+rules: {{- include .rules .root | nindent 2 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $kind }}Binding
+metadata:
+  name: {{ .name }}
+  {{- with .namespace }}
+  namespace: {{ quote . }}
+  {{- end }}
+  labels: {{- include "diffusion-operator.labels" .root | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ $kind }}, name: {{ .name }}}
+subjects:
+  - kind: ServiceAccount
+    name: {{ include "diffusion-operator.name" .root }}
+    namespace: {{ .root.Release.Namespace | quote }}
+{{- end }}

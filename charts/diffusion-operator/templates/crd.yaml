@@ -1,0 +1,861 @@
+{{- if .Values.crd.install }}
+# Generated from api/ by `make generate`. Do not edit.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: diffusiondeployments.offload.diffusion.dev
+  labels: {{- include "diffusion-operator.labels" . | nindent 4 }}
+  {{- if .Values.crd.keep }}
+  annotations:
+    helm.sh/resource-policy: keep
+    argocd.argoproj.io/sync-options: Delete=false
+  {{- end }}
+spec:
+  group: offload.diffusion.dev
+  scope: Namespaced
+  names:
+    kind: DiffusionDeployment
+    plural: diffusiondeployments
+    singular: diffusiondeployment
+    shortNames:
+    - ddep
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    subresources:
+      status: {}
+      scale:
+        specReplicasPath: .spec.replicas
+        statusReplicasPath: .status.replicas
+        labelSelectorPath: .status.selector
+    additionalPrinterColumns:
+    - name: Ready
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Ready")].status
+    - name: Workers
+      type: integer
+      jsonPath: .status.readyReplicas
+    - name: Strategy
+      type: string
+      jsonPath: .status.policy.strategy
+    - name: Fallback
+      type: string
+      jsonPath: .status.fallbackReasons[0].reason
+    - name: Reason
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Ready")].reason
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+    schema:
+      openAPIV3Schema:
+        type: object
+        description: Serves a diffusers pipeline from GPUs that need not be large enough to hold it.
+        required:
+        - spec
+        properties:
+          spec:
+            description: What to serve, and how.
+            properties:
+              model:
+                properties:
+                  uri:
+                    description: 'Where the diffusers pipeline is: hf://owner/name[@revision], pvc://claim/path,
+                      or file:///path within the worker''s container.'
+                    maxLength: 1024
+                    type: string
+                  dtype:
+                    description: 'The dtype that DiTs and encoders run in; auto is each one''s own in the checkpoint.
+                      VAEs keep their own. Default: auto.'
+                    enum:
+                    - auto
+                    - bfloat16
+                    - float16
+                    - float32
+                    type: string
+                  variant:
+                    maxLength: 63
+                    pattern: ^[A-Za-z0-9_]+$
+                    type: string
+                    description: Which weight files to read, such as fp16. Components without it use their plain
+                      files.
+                  tokenSecretRef:
+                    properties:
+                      name:
+                        description: Name of a Secret in the resource's namespace.
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                        type: string
+                      key:
+                        description: 'The key within the Secret. Default: token.'
+                        maxLength: 253
+                        pattern: ^[-._A-Za-z0-9]+$
+                        type: string
+                    required:
+                    - name
+                    type: object
+                    description: A Hub token, for hf:// models.
+                  cacheClaimName:
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                    type: string
+                    description: A PersistentVolumeClaim that keeps hf:// downloads between pods.
+                  loras:
+                    description: Adapters that a request may pick. They stay on the device, unmerged.
+                    items:
+                      properties:
+                        name:
+                          description: What a request calls it.
+                          maxLength: 63
+                          pattern: ^[A-Za-z0-9][-A-Za-z0-9_]*$
+                          type: string
+                        uri:
+                          description: 'Where it is, in the forms of model.uri: a repository, a folder or a .safetensors
+                            file.'
+                          maxLength: 1024
+                          type: string
+                        weightName:
+                          maxLength: 253
+                          pattern: ^[A-Za-z0-9_][-A-Za-z0-9_. ]*[.]safetensors$
+                          type: string
+                          description: The file, where the repository or folder has several.
+                      required:
+                      - name
+                      - uri
+                      type: object
+                    maxItems: 16
+                    type: array
+                  components:
+                    additionalProperties:
+                      properties:
+                        role:
+                          enum:
+                          - dit
+                          - text_encoder
+                          - image_encoder
+                          - vae
+                          - other
+                          type: string
+                          description: What the component is, where discovery gets it wrong.
+                        blocks:
+                          items:
+                            maxLength: 253
+                            pattern: ^[A-Za-z0-9_]+([.][A-Za-z0-9_]+)*$
+                            type: string
+                          maxItems: 32
+                          minItems: 1
+                          type: array
+                          description: Dotted paths of the module lists whose members are streamed, such as transformer_blocks.
+                            A path to a single module makes that module one block.
+                        onDemand:
+                          description: 'Keep the component on the host, and put all of it on the device only while
+                            it runs. Default: false.'
+                          type: boolean
+                        dtype:
+                          enum:
+                          - auto
+                          - bfloat16
+                          - float16
+                          - float32
+                          type: string
+                          description: This component's dtype, in place of model.dtype.
+                      type: object
+                    description: Overrides of discovery and dtype, by name in model_index.json.
+                    maxProperties: 32
+                    type: object
+                required:
+                - uri
+                type: object
+                description: The pipeline to serve.
+              accelerator:
+                properties:
+                  type:
+                    description: 'One of cuda, rocm, xpu, npu, musa, cpu, emulated, or a plug-in''s name. emulated
+                      runs the offload engine on the CPU. Default: cuda.'
+                    maxLength: 63
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                    type: string
+                  resourceName:
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*/[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?$
+                    type: string
+                    description: The resource to request for each rank, and the taint to tolerate. By default the
+                      type's usual one (nvidia.com/gpu for cuda), and none for cpu, emulated and plug-ins.
+                  linkRate:
+                    maxLength: 32
+                    maximum: 9007199254740991
+                    minimum: 0
+                    pattern: ^([0-9]{1,18}([.][0-9]{1,9})?)(m|k|M|G|T|P|Ki|Mi|Gi|Ti|Pi)?$
+                    x-kubernetes-int-or-string: true
+                    description: 'For emulated only: bytes a second from host to device. Absent or 0: no limit.'
+                type: object
+                description: The device that each rank runs on.
+              offload:
+                properties:
+                  mode:
+                    description: 'module: whole components take turns on the device. layer: their blocks are streamed.'
+                    enum:
+                    - module
+                    - layer
+                    type: string
+                  components:
+                    description: What to offload. dit covers transformers and UNets.
+                    items:
+                      enum:
+                      - dit
+                      - text_encoder
+                      type: string
+                    maxItems: 8
+                    minItems: 1
+                    type: array
+                  layerOptions:
+                    properties:
+                      dit:
+                        properties:
+                          weightTransfer:
+                            description: 'rank-local: each rank copies whole blocks. allgather: each data-parallel
+                              rank copies a share and gathers the rest. Default: rank-local.'
+                            enum:
+                            - rank-local
+                            - allgather
+                            type: string
+                          residentLayers:
+                            description: 'Blocks of each DiT that stay on the device, spread over the model. Default:
+                              0.'
+                            maximum: 100000
+                            minimum: 0
+                            type: integer
+                        type: object
+                        description: Options for the DiTs.
+                      text_encoder:
+                        properties:
+                          weightTransfer:
+                            description: 'rank-local: each rank copies whole blocks. allgather: each data-parallel
+                              rank copies a share and gathers the rest. Default: rank-local.'
+                            enum:
+                            - rank-local
+                            - allgather
+                            type: string
+                          residentLayers:
+                            description: 'Blocks of each DiT that stay on the device, spread over the model. Default:
+                              0.'
+                            maximum: 100000
+                            minimum: 0
+                            type: integer
+                        type: object
+                        description: Options for the text encoders.
+                    type: object
+                    description: Options per component, in layer mode.
+                  pinMemory:
+                    type: boolean
+                    description: 'true keeps the weights in pinned host memory, the fastest source. false streams
+                      them from the checkpoint''s mapping through small staging buffers. Absent: legacyOffload.pinCpuMemory.'
+                required:
+                - mode
+                - components
+                type: object
+                description: 'What to keep in host memory. Absent: no offload.'
+              legacyOffload:
+                properties:
+                  enableCpuOffload:
+                    description: 'Ask for model_level. Default: false.'
+                    type: boolean
+                  enableLayerwiseOffload:
+                    description: 'Ask for layer_wise; beats enableCpuOffload. Default: false.'
+                    type: boolean
+                  enableDistributedLayerwiseOffload:
+                    description: 'Ask for distributed_layer_wise; beats both other flags. Default: false.'
+                    type: boolean
+                  dloUseAllgather:
+                    description: 'Under distributed_layer_wise, use AllGather. Default: true.'
+                    type: boolean
+                  dloResidentLayers:
+                    description: 'Under distributed_layer_wise, DiT blocks that stay on the device. Default: 0.'
+                    maximum: 100000
+                    minimum: 0
+                    type: integer
+                  dloHostRegistrationLimitGib:
+                    description: 'Under distributed_layer_wise, the most GiB of weights to pin. 0: no cap. Default:
+                      0.'
+                    maximum: 1000000
+                    minimum: 0
+                    type: number
+                  hostWeightRuntimeMode:
+                    description: 'Ask for a host store shared between pods. There is none yet, so preferred falls
+                      back and required exits, both with HostStoreUnavailable. Default: disabled.'
+                    enum:
+                    - disabled
+                    - preferred
+                    - required
+                    type: string
+                  pinCpuMemory:
+                    description: 'As offload.pinMemory, which wins. Default: true.'
+                    type: boolean
+                type: object
+                description: vLLM-Omni's older offload flags. They select the DiT alone.
+              parallel:
+                properties:
+                  dataParallelSize:
+                    description: 'Ranks in a pod that take different requests. Default: 1.'
+                    maximum: 64
+                    minimum: 1
+                    type: integer
+                  tensorParallelSize:
+                    description: 'Ranks that split each layer between them. Default: 1.'
+                    maximum: 64
+                    minimum: 1
+                    type: integer
+                  useHsdp:
+                    description: 'Shard the DiT over the data-parallel ranks with FSDP2. Default: false.'
+                    type: boolean
+                type: object
+                description: 'Ranks in a pod: data times tensor, one device each. Workers run only the defaults
+                  so far, and exit with NotImplemented otherwise.'
+              cache:
+                properties:
+                  backend:
+                    description: 'A cache that skips DiT blocks on some steps. Default: none.'
+                    enum:
+                    - none
+                    - first_block
+                    - mag_cache
+                    - cache_dit
+                    type: string
+                  promptEmbeddings:
+                    description: 'Reuse the embeddings of repeated prompts. Default: false.'
+                    type: boolean
+                type: object
+                description: Caches. Workers run none so far, and exit with NotImplemented if one is set.
+              quantization:
+                description: 'Weight-only quantisation while loading. Workers run only none so far, and exit with
+                  NotImplemented otherwise. Default: none.'
+                enum:
+                - none
+                - int8
+                - fp8
+                type: string
+              fallbackPolicy:
+                description: 'Fail: a worker that would fall back exits with the reason instead. Default: Allow.'
+                enum:
+                - Allow
+                - Fail
+                type: string
+              attentionBackend:
+                maxLength: 63
+                pattern: ^[a-z0-9_]+$
+                type: string
+                description: The DiTs' attention backend, by its name in diffusers, such as native or _native_cudnn.
+                  The worker checks it against its platform.
+              serving:
+                properties:
+                  defaults:
+                    properties:
+                      steps:
+                        maximum: 10000
+                        minimum: 1
+                        type: integer
+                        description: num_inference_steps.
+                      guidance:
+                        maximum: 1000
+                        minimum: 0
+                        type: number
+                        description: guidance_scale.
+                      size:
+                        maxLength: 11
+                        pattern: ^[1-9][0-9]{0,4}x[1-9][0-9]{0,4}$
+                        type: string
+                        description: WIDTHxHEIGHT.
+                      frames:
+                        maximum: 10000
+                        minimum: 1
+                        type: integer
+                        description: num_frames, for video.
+                      fps:
+                        maximum: 240
+                        minimum: 1
+                        type: integer
+                        description: 'Frames a second, for video. Absent: 16.'
+                    type: object
+                    description: 'Values for requests that send none. Absent: the pipeline''s own.'
+                  limits:
+                    properties:
+                      maxPixels:
+                        description: 'Width times height of a picture or frame. Default: 4194304.'
+                        maximum: 1073741824
+                        minimum: 1
+                        type: integer
+                      maxFrames:
+                        description: 'Frames of a video. Default: 257.'
+                        maximum: 10000
+                        minimum: 1
+                        type: integer
+                      maxSteps:
+                        description: 'Denoising steps. Default: 200.'
+                        maximum: 10000
+                        minimum: 1
+                        type: integer
+                      maxImages:
+                        description: 'n: pictures for one request. Default: 10.'
+                        maximum: 64
+                        minimum: 1
+                        type: integer
+                      maxBodyBytes:
+                        description: 'A request''s body. Default: 33554432.'
+                        maximum: 1073741824
+                        minimum: 1024
+                        type: integer
+                      maxUploadPixels:
+                        description: 'Width times height of an uploaded image, once decoded. Default: 16777216.'
+                        maximum: 67108864
+                        minimum: 1
+                        type: integer
+                    type: object
+                    description: Requests past these are refused before any device work.
+                  queueSize:
+                    description: 'Requests that may wait. Further ones get 429. Default: 16.'
+                    maximum: 4096
+                    minimum: 0
+                    type: integer
+                  requestTimeoutSeconds:
+                    description: 'A request''s deadline, its time in the queue included. Default: 1800.'
+                    maximum: 86400
+                    minimum: 1
+                    type: integer
+                  stallTimeoutSeconds:
+                    description: 'The worker restarts when one step, or the decoding, takes this long. Default:
+                      600.'
+                    maximum: 86400
+                    minimum: 1
+                    type: integer
+                  apiKeySecretRef:
+                    properties:
+                      name:
+                        description: Name of a Secret in the resource's namespace.
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                        type: string
+                      key:
+                        description: 'The key within the Secret. Default: token.'
+                        maxLength: 253
+                        pattern: ^[-._A-Za-z0-9]+$
+                        type: string
+                    required:
+                    - name
+                    type: object
+                    description: A key that requests to /v1 must send as their bearer token.
+                type: object
+                description: The HTTP API's defaults and limits.
+              replicas:
+                description: 'Worker pods. Default: 1.'
+                maximum: 10000
+                minimum: 0
+                type: integer
+                default: 1
+              rollout:
+                properties:
+                  maxSurge:
+                    description: 'Pods above replicas during a rollout. Each needs spare devices. Default: 0.'
+                    maximum: 10000
+                    minimum: 0
+                    type: integer
+                  maxUnavailable:
+                    description: 'Pods that may be missing during a rollout. Default: 1.'
+                    maximum: 10000
+                    minimum: 0
+                    type: integer
+                  drainSeconds:
+                    description: 'How long an ending pod takes new requests, while Services and proxies stop sending
+                      them. It then finishes those that it has. Default: 10.'
+                    maximum: 3600
+                    minimum: 0
+                    type: integer
+                  preflight:
+                    description: 'Check a change in a Job without a GPU before any serving worker is replaced, and
+                      pin an hf:// model to one commit. Default: true.'
+                    type: boolean
+                  startupTimeoutSeconds:
+                    description: 'How long a worker may take to be scheduled, fetch, load and warm up before the
+                      resource is Stalled. Default: 1800.'
+                    maximum: 86400
+                    minimum: 1
+                    type: integer
+                type: object
+                description: How workers are started and replaced.
+              image:
+                maxLength: 512
+                pattern: ^[!-~]+$
+                type: string
+                description: 'The worker image. Absent: the operator''s default.'
+              imagePullSecrets:
+                description: Secrets for pulling the worker image.
+                items:
+                  properties:
+                    name:
+                      description: Name of a Secret in the resource's namespace.
+                      maxLength: 253
+                      pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                      type: string
+                  required:
+                  - name
+                  type: object
+                maxItems: 16
+                type: array
+              resources:
+                properties:
+                  requests:
+                    properties:
+                      cpu:
+                        maxLength: 32
+                        maximum: 9007199254740991
+                        minimum: 0
+                        pattern: ^([0-9]{1,18}([.][0-9]{1,9})?)(m|k|M|G|T|P|Ki|Mi|Gi|Ti|Pi)?$
+                        x-kubernetes-int-or-string: true
+                        description: Cores.
+                      memory:
+                        maxLength: 32
+                        maximum: 9007199254740991
+                        minimum: 0
+                        pattern: ^([0-9]{1,18}([.][0-9]{1,9})?)(m|k|M|G|T|P|Ki|Mi|Gi|Ti|Pi)?$
+                        x-kubernetes-int-or-string: true
+                        description: Host memory, which holds the offloaded weights.
+                      ephemeral-storage:
+                        maxLength: 32
+                        maximum: 9007199254740991
+                        minimum: 0
+                        pattern: ^([0-9]{1,18}([.][0-9]{1,9})?)(m|k|M|G|T|P|Ki|Mi|Gi|Ti|Pi)?$
+                        x-kubernetes-int-or-string: true
+                        description: Node disk, which holds downloads without a cache claim.
+                    type: object
+                    description: What the scheduler reserves.
+                  limits:
+                    properties:
+                      cpu:
+                        maxLength: 32
+                        maximum: 9007199254740991
+                        minimum: 0
+                        pattern: ^([0-9]{1,18}([.][0-9]{1,9})?)(m|k|M|G|T|P|Ki|Mi|Gi|Ti|Pi)?$
+                        x-kubernetes-int-or-string: true
+                        description: Cores.
+                      memory:
+                        maxLength: 32
+                        maximum: 9007199254740991
+                        minimum: 0
+                        pattern: ^([0-9]{1,18}([.][0-9]{1,9})?)(m|k|M|G|T|P|Ki|Mi|Gi|Ti|Pi)?$
+                        x-kubernetes-int-or-string: true
+                        description: Host memory, which holds the offloaded weights.
+                      ephemeral-storage:
+                        maxLength: 32
+                        maximum: 9007199254740991
+                        minimum: 0
+                        pattern: ^([0-9]{1,18}([.][0-9]{1,9})?)(m|k|M|G|T|P|Ki|Mi|Gi|Ti|Pi)?$
+                        x-kubernetes-int-or-string: true
+                        description: Node disk, which holds downloads without a cache claim.
+                    type: object
+                    description: What the worker may not exceed.
+                type: object
+                description: The worker's host resources. Devices are added from accelerator and parallel.
+              podTemplate:
+                description: A pod template (metadata and spec) that is merged into the workers', by Kubernetes'
+                  list keys. The worker's container is named worker.
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
+            required:
+            - model
+            type: object
+            x-kubernetes-validations:
+            - rule: '!(self.?parallel.?dataParallelSize.orValue(1) > 1 && self.?cache.?backend.orValue(''none'')
+                != ''none'' && (has(self.offload) ? self.?offload.?layerOptions.?dit.?weightTransfer.orValue('''')
+                == ''allgather'' || self.?offload.?layerOptions.?text_encoder.?weightTransfer.orValue('''') == ''allgather''
+                : self.?legacyOffload.?enableDistributedLayerwiseOffload.orValue(false) && self.?legacyOffload.?dloUseAllgather.orValue(true)))'
+              message: 'AllGatherCacheConflict: cache.backend cannot be used with AllGather (offload.layerOptions.*.weightTransfer,
+                or legacyOffload.dloUseAllgather) when parallel.dataParallelSize is above 1: each rank would skip
+                different blocks, and the collective would hang. Use weightTransfer: rank-local (or dloUseAllgather:
+                false), or cache.backend: none, or dataParallelSize: 1 with more replicas.'
+              fieldPath: .cache.backend
+            - rule: '!(self.?parallel.?dataParallelSize.orValue(1) > 1 && self.?cache.?promptEmbeddings.orValue(false)
+                && self.?offload.?layerOptions.?text_encoder.?weightTransfer.orValue('''') == ''allgather'')'
+              message: 'AllGatherPromptCacheConflict: cache.promptEmbeddings cannot be used with offload.layerOptions.text_encoder.weightTransfer:
+                allgather when parallel.dataParallelSize is above 1: a hit on one rank would skip its collectives.
+                Use weightTransfer: rank-local for text_encoder, or cache.promptEmbeddings: false, or dataParallelSize:
+                1 with more replicas.'
+              fieldPath: .cache.promptEmbeddings
+            - rule: '!((self.?offload.?layerOptions.?dit.?residentLayers.orValue(0) > 0 && self.?offload.?layerOptions.?dit.?weightTransfer.orValue('''')
+                == ''allgather'') || (self.?legacyOffload.?dloResidentLayers.orValue(0) > 0 && self.?legacyOffload.?dloUseAllgather.orValue(true)))'
+              message: 'ResidentLayersNeedRankLocal: offload.layerOptions.dit.residentLayers (or legacyOffload.dloResidentLayers)
+                cannot be used with AllGather on the DiT. Use weightTransfer: rank-local (or dloUseAllgather: false;
+                it defaults to true), or no resident layers.'
+            - rule: '!(self.?offload.?layerOptions.?text_encoder.?residentLayers.orValue(0) > 0)'
+              message: 'ResidentLayersOnlyForDit: offload.layerOptions.text_encoder.residentLayers is above 0, but
+                only a DiT has resident layers. Remove it, or take text_encoder out of offload.components to keep
+                all of it on the device.'
+              fieldPath: .offload.layerOptions.text_encoder.residentLayers
+            - rule: '!((self.?offload.?layerOptions.?dit.hasValue() || self.?offload.?layerOptions.?text_encoder.hasValue())
+                && self.offload.mode == ''module'')'
+              message: 'LayerOptionsNeedLayerMode: offload.layerOptions is set, but offload.mode is module, which
+                moves whole components. Use mode: layer, or remove layerOptions.'
+              fieldPath: .offload.layerOptions
+            - rule: '!((self.?offload.?layerOptions.?dit.hasValue() && !(''dit'' in self.offload.components)) ||
+                (self.?offload.?layerOptions.?text_encoder.hasValue() && !(''text_encoder'' in self.offload.components)))'
+              message: 'LayerOptionsForUnselectedComponent: offload.layerOptions names a component that is not in
+                offload.components. Add the component to components, or remove its options.'
+              fieldPath: .offload.layerOptions
+            - rule: '!(has(self.offload) && (!self.?legacyOffload.?dloUseAllgather.orValue(true) || self.?legacyOffload.?dloResidentLayers.orValue(0)
+                > 0 || self.?legacyOffload.?dloHostRegistrationLimitGib.orValue(0.0) > 0.0 || self.?legacyOffload.?hostWeightRuntimeMode.orValue(''disabled'')
+                != ''disabled''))'
+              message: 'LegacyOptionConflict: offload is set beside a non-default legacyOffload.dloUseAllgather,
+                dloResidentLayers, dloHostRegistrationLimitGib or hostWeightRuntimeMode. Remove those options and
+                use offload.layerOptions, or remove offload.'
+              fieldPath: .legacyOffload
+            - rule: '!(has(self.offload) && !((self.?legacyOffload.?enableDistributedLayerwiseOffload.orValue(false)
+                ? ''distributed'' : self.?legacyOffload.?enableLayerwiseOffload.orValue(false) ? ''layer'' : self.?legacyOffload.?enableCpuOffload.orValue(false)
+                ? ''module'' : ''none'') in [''none'', (self.offload.mode == ''layer'' && (self.?offload.?layerOptions.?dit.?weightTransfer.orValue('''')
+                == ''allgather'' || self.?offload.?layerOptions.?text_encoder.?weightTransfer.orValue('''') == ''allgather''
+                || self.?offload.?layerOptions.?dit.?residentLayers.orValue(0) > 0) ? ''distributed'' : self.offload.mode)]))'
+              message: 'LegacyStrategyConflict: offload and the legacyOffload.enable* flags ask for different strategies.
+                Remove the flags, or remove offload.'
+              fieldPath: .legacyOffload
+            - rule: '!(self.?parallel.?useHsdp.orValue(false) && (has(self.offload) ? self.?offload.?layerOptions.?dit.?weightTransfer.orValue('''')
+                == ''allgather'' || self.?offload.?layerOptions.?text_encoder.?weightTransfer.orValue('''') == ''allgather''
+                : self.?legacyOffload.?enableDistributedLayerwiseOffload.orValue(false) && self.?legacyOffload.?dloUseAllgather.orValue(true)))'
+              message: 'AllGatherHsdpConflict: parallel.useHsdp cannot be used with AllGather (offload.layerOptions.*.weightTransfer,
+                or legacyOffload.dloUseAllgather): the weights would be sharded twice. Use weightTransfer: rank-local
+                (or dloUseAllgather: false), or useHsdp: false.'
+              fieldPath: .parallel.useHsdp
+            - rule: '!(self.?parallel.?useHsdp.orValue(false) && self.?parallel.?dataParallelSize.orValue(1) > 1
+                && self.?cache.?backend.orValue(''none'') != ''none'')'
+              message: 'HsdpCacheConflict: cache.backend cannot be used with parallel.useHsdp when parallel.dataParallelSize
+                is above 1: FSDP2 gathers each block, and the ranks would skip different ones. Use cache.backend:
+                none, or useHsdp: false, or dataParallelSize: 1.'
+              fieldPath: .cache.backend
+            - rule: '!(self.?fallbackPolicy.orValue('''') == ''Fail'' && (has(self.offload) || (self.?legacyOffload.?enableDistributedLayerwiseOffload.orValue(false)
+                ? ''distributed'' : self.?legacyOffload.?enableLayerwiseOffload.orValue(false) ? ''layer'' : self.?legacyOffload.?enableCpuOffload.orValue(false)
+                ? ''module'' : ''none'') != ''none'') && (self.?quantization.orValue(''none'') != ''none'' || self.?parallel.?useHsdp.orValue(false)
+                || self.?parallel.?tensorParallelSize.orValue(1) > 1 || self.?accelerator.?type.orValue(''cuda'')
+                == ''cpu''))'
+              message: 'FallbackCertain: fallbackPolicy is Fail, but offload always falls back with quantization,
+                parallel.useHsdp, parallel.tensorParallelSize above 1 or accelerator.type: cpu. Use fallbackPolicy:
+                Allow, or remove that setting, or remove the offload.'
+              fieldPath: .fallbackPolicy
+            - rule: '!(!self.model.uri.matches(r''^(hf://[A-Za-z0-9_][-A-Za-z0-9_.]*(/[A-Za-z0-9_][-A-Za-z0-9_.]*)?(@[A-Za-z0-9_][-A-Za-z0-9_./]*)?|pvc://[a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*(/[^\x00-\x1f\x7f]*)?|file:///[^\x00-\x1f\x7f]*)$'')
+                || self.model.uri.matches(r''^pvc://[^/]{254}''))'
+              message: 'InvalidField: model.uri has none of the three forms. Use hf://owner/name[@revision], pvc://claim/path
+                or file:///absolute/path.'
+              fieldPath: .model.uri
+            - rule: '!(self.model.uri.matches(r''/[.][.](/|$)''))'
+              message: 'InvalidField: model.uri has a ''..'' segment, which could lead out of its claim. Give the
+                path from the top.'
+              fieldPath: .model.uri
+            - rule: '!(has(self.model.loras) && self.model.loras.exists(m, !m.uri.matches(r''^(hf://[A-Za-z0-9_][-A-Za-z0-9_.]*(/[A-Za-z0-9_][-A-Za-z0-9_.]*)?(@[A-Za-z0-9_][-A-Za-z0-9_./]*)?|pvc://[a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*(/[^\x00-\x1f\x7f]*)?|file:///[^\x00-\x1f\x7f]*)$'')
+                || m.uri.matches(r''^pvc://[^/]{254}'')))'
+              message: 'InvalidField: a uri in model.loras has none of the three forms. Use hf://owner/name[@revision],
+                pvc://claim/path or file:///absolute/path.'
+              fieldPath: .model.loras
+            - rule: '!(has(self.model.loras) && self.model.loras.exists(m, m.uri.matches(r''/[.][.](/|$)'')))'
+              message: 'InvalidField: a uri in model.loras has a ''..'' segment, which could lead out of its claim.
+                Give the path from the top.'
+              fieldPath: .model.loras
+            - rule: '!(has(self.model.loras) && !self.model.loras.all(a, self.model.loras.exists_one(b, a.name ==
+                b.name)))'
+              message: 'InvalidField: two of model.loras have the same name. Rename one.'
+              fieldPath: .model.loras
+            - rule: '!(has(self.model.components) && !self.model.components.all(k, k.matches(''^[A-Za-z0-9_]{1,63}$'')))'
+              message: 'InvalidField: a key of model.components is not 1 to 63 letters, digits and ''_''. Use a
+                name from the pipeline''s model_index.json, such as text_encoder_2.'
+              fieldPath: .model.components
+            - rule: '!(self.?accelerator.?linkRate.hasValue() && self.?accelerator.?type.orValue(''cuda'') != ''emulated'')'
+              message: 'InvalidField: accelerator.linkRate sets the speed of an emulated link. Remove it, or use
+                accelerator.type: emulated.'
+              fieldPath: .accelerator.linkRate
+            - rule: '!(self.?rollout.?maxUnavailable.orValue(1) == 0 && self.?rollout.?maxSurge.orValue(0) == 0)'
+              message: 'InvalidField: rollout.maxUnavailable and rollout.maxSurge are both 0, so no pod could be
+                replaced. Raise one.'
+              fieldPath: .rollout.maxUnavailable
+          status:
+            description: What really runs, and why that differs from what was asked.
+            properties:
+              observedGeneration:
+                description: The generation that this status describes.
+                type: integer
+              replicas:
+                description: Worker pods that exist and are not ending.
+                type: integer
+              readyReplicas:
+                description: Worker pods that serve.
+                type: integer
+              selector:
+                maxLength: 253
+                type: string
+                description: The label selector of the worker pods.
+              url:
+                maxLength: 253
+                type: string
+                description: The Service's address within the cluster.
+              policy:
+                properties:
+                  strategy:
+                    description: The offload strategy that the spec resolves to.
+                    enum:
+                    - none
+                    - model_level
+                    - layer_wise
+                    - distributed_layer_wise
+                    type: string
+                  components:
+                    description: What is offloaded.
+                    items:
+                      enum:
+                      - dit
+                      - text_encoder
+                      type: string
+                    maxItems: 2
+                    type: array
+                  allgather:
+                    description: What is transferred by AllGather.
+                    items:
+                      enum:
+                      - dit
+                      - text_encoder
+                      type: string
+                    maxItems: 2
+                    type: array
+                  residentLayers:
+                    description: Blocks of each DiT that are asked to stay on the device.
+                    type: integer
+                  pinMemory:
+                    description: Whether the host copy is asked to be pinned.
+                    type: boolean
+                required:
+                - strategy
+                type: object
+                description: What the last valid spec resolves to.
+              fallbackReasons:
+                description: Every fallback, grouped over pods and sorted.
+                items:
+                  properties:
+                    reason:
+                      description: A code from the catalogue.
+                      maxLength: 63
+                      pattern: ^[A-Z][A-Za-z0-9]*$
+                      type: string
+                    component:
+                      maxLength: 253
+                      type: string
+                      description: The pipeline component that it concerns.
+                    message:
+                      description: The facts.
+                      maxLength: 1024
+                      type: string
+                    hint:
+                      description: What to change.
+                      maxLength: 1024
+                      type: string
+                    pods:
+                      description: How many serving pods report it.
+                      type: integer
+                  required:
+                  - reason
+                  - pods
+                  type: object
+                maxItems: 16
+                type: array
+              workers:
+                description: Worker pods, troubled ones first.
+                items:
+                  properties:
+                    pod:
+                      description: The pod's name.
+                      maxLength: 253
+                      type: string
+                    node:
+                      maxLength: 253
+                      type: string
+                      description: The node that it runs on.
+                    ready:
+                      description: Whether it takes requests.
+                      type: boolean
+                    stage:
+                      description: Pending, Starting, Fetching, Planning, Loading, WarmingUp, Serving or Failed.
+                      maxLength: 63
+                      pattern: ^[A-Z][A-Za-z0-9]*$
+                      type: string
+                    backend:
+                      maxLength: 253
+                      type: string
+                      description: The offload strategy really enabled.
+                    platform:
+                      maxLength: 253
+                      type: string
+                      description: The platform really used.
+                    revision:
+                      maxLength: 253
+                      type: string
+                      description: The commit of an hf:// model.
+                    reason:
+                      maxLength: 63
+                      pattern: ^[A-Z][A-Za-z0-9]*$
+                      type: string
+                      description: Why it is not ready.
+                  required:
+                  - pod
+                  - ready
+                  - stage
+                  type: object
+                maxItems: 16
+                type: array
+              conditions:
+                description: Ready, Available, Reconciling, Stalled and Fallback.
+                items:
+                  properties:
+                    type:
+                      description: 'Ready: this generation is fully rolled out. Available: at least one worker serves.
+                        Reconciling: work is under way. Stalled: a person must act. Fallback: a worker serves in
+                        another way than asked.'
+                      maxLength: 63
+                      pattern: ^[A-Z][A-Za-z0-9]*$
+                      type: string
+                    status:
+                      description: Whether it holds.
+                      enum:
+                      - 'True'
+                      - 'False'
+                      - Unknown
+                      type: string
+                    reason:
+                      description: A code from the catalogue.
+                      maxLength: 63
+                      pattern: ^[A-Z][A-Za-z0-9]*$
+                      type: string
+                    message:
+                      description: The facts, and what to change.
+                      maxLength: 1024
+                      type: string
+                    observedGeneration:
+                      description: The generation that it was derived from.
+                      type: integer
+                    lastTransitionTime:
+                      description: When status last changed.
+                      format: date-time
+                      maxLength: 40
+                      type: string
+                  required:
+                  - type
+                  - status
+                  - reason
+                  - message
+                  - observedGeneration
+                  - lastTransitionTime
+                  type: object
+                maxItems: 8
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+            type: object
+            default:
+              observedGeneration: -1
+        x-kubernetes-validations:
+        - rule: self.metadata.name.matches('^[a-z]([-a-z0-9]{0,61}[a-z0-9])?$')
+          message: 'InvalidName: metadata.name also names a Service, so it has at most 63 lower-case letters, digits
+            and ''-'', starts with a letter and does not end with ''-''. Rename it: flux-1-dev, say, for flux.1-dev.'
+{{- end }}

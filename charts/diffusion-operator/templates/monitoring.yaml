@@ -1,0 +1,44 @@
+{{- $name := include "diffusion-operator.name" . }}
+{{- $labels := merge (include "diffusion-operator.labels" . | fromYaml) .Values.monitoring.labels }}
+{{- if .Values.monitoring.podMonitor }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata: {name: {{ $name }}, namespace: {{ quote .Release.Namespace }}, labels: {{ toJson $labels }}}
+spec:
+  selector:
+    matchLabels: {{- include "diffusion-operator.selector" . | nindent 6 }}
+  podMetricsEndpoints:
+    - port: http
+      honorLabels: true # A resource's namespace, not the operator's.
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata: {name: {{ $name }}-workers, namespace: {{ quote .Release.Namespace }}, labels: {{ toJson $labels }}}
+spec:
+  namespaceSelector: {{ empty .Values.namespaces | ternary (dict "any" true) (dict "matchNames" .Values.namespaces) | toJson }}
+  selector:
+    matchLabels: {app.kubernetes.io/name: diffusion-worker}
+  podMetricsEndpoints:
+    - port: http
+      relabelings:
+        - {sourceLabels: [__meta_kubernetes_pod_label_app_kubernetes_io_instance], targetLabel: deployment}
+{{- end }}
+{{- if .Values.monitoring.alerts }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata: {name: {{ $name }}, namespace: {{ quote .Release.Namespace }}, labels: {{ toJson $labels }}}
+spec: {{- .Files.Get "files/alerts.yaml" | nindent 2 }}
+{{- end }}
+{{- if .Values.monitoring.dashboard }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: {{ $name }}-dashboard
+  namespace: {{ quote .Release.Namespace }}
+  labels: {{ merge (dict "grafana_dashboard" "1") $labels | toJson }}
+data:
+  diffusion-operator.json: {{ .Files.Get "files/dashboard.json" | quote }}
+{{- end }}

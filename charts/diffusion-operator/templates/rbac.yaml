@@ -1,0 +1,51 @@
+{{- define "diffusion-operator.work" -}}
+- {apiGroups: [offload.diffusion.dev], resources: [diffusiondeployments], verbs: [get, list, watch]}
+- {apiGroups: [offload.diffusion.dev], resources: [diffusiondeployments/status], verbs: [patch]}
+- {apiGroups: [apps], resources: [deployments], verbs: [get, list, watch, create, patch]}
+- {apiGroups: [""], resources: [services], verbs: [get, list, watch, create, patch]}
+- {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [get, list, watch, create, patch]}
+- {apiGroups: [batch], resources: [jobs], verbs: [list, watch, create, patch, delete]}
+- {apiGroups: [""], resources: [pods], verbs: [list, watch]}
+- {apiGroups: [""], resources: [events], verbs: [list, create]}
+{{- end }}
+
+{{- define "diffusion-operator.lease" -}}
+- {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
+- apiGroups: [coordination.k8s.io]
+  resources: [leases]
+  resourceNames: [{{ include "diffusion-operator.name" . }}]
+  verbs: [get, update]
+{{- end }}
+
+{{- $name := include "diffusion-operator.name" . -}}
+apiVersion: v1
+kind: ServiceAccount
+metadata: {{- include "diffusion-operator.metadata" . | nindent 2 }}
+{{- include "diffusion-operator.grant" (dict "root" . "name" (printf "%s-lease" $name) "namespace" .Release.Namespace "rules" "diffusion-operator.lease") }}
+{{- range .Values.namespaces | default (list "") }}
+{{- include "diffusion-operator.grant" (dict "root" $ "name" $name "namespace" . "rules" "diffusion-operator.work") }}
+{{- end }}
+{{- if .Values.rbac.aggregate }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ $name }}-view
+  labels: {{- include "diffusion-operator.labels" . | nindent 4 }}
+    rbac.authorization.k8s.io/aggregate-to-view: "true"
+rules:
+  - apiGroups: [offload.diffusion.dev]
+    resources: [diffusiondeployments, diffusiondeployments/status, diffusiondeployments/scale]
+    verbs: [get, list, watch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ $name }}-edit
+  labels: {{- include "diffusion-operator.labels" . | nindent 4 }}
+    rbac.authorization.k8s.io/aggregate-to-edit: "true"
+rules:
+  - apiGroups: [offload.diffusion.dev]
+    resources: [diffusiondeployments, diffusiondeployments/scale]
+    verbs: [create, update, patch, delete, deletecollection]
+{{- end }}

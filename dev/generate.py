@@ -1,0 +1,100 @@
+"""Writes the files that are generated from the code: `make generate`. A test fails when one is stale."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from diffusion_api import crd, rules
+from diffusion_api.reasons import Kind, Reason
+
+ROOT = Path(__file__).parent.parent
+NOTICE = "Generated from api/ by `make generate`. Do not edit."
+_CHART_METADATA = """\
+  labels: {{- include "diffusion-operator.labels" . | nindent 4 }}
+  {{- if .Values.crd.keep }}
+  annotations:
+    helm.sh/resource-policy: keep
+    argocd.argoproj.io/sync-options: Delete=false
+  {{- end }}
+spec:
+"""
+_BOUNDS = {
+    "minimum": "at least {}",
+    "maximum": "at most {}",
+    "maxLength": "at most {} characters",
+    "maxItems": "at most {} items",
+    "maxProperties": "at most {} keys",
+}
+
+
+def files() -> dict[Path, str]:
+    definition = yaml.dump(crd.definition(), Dumper=_Dumper, sort_keys=False, width=110)
+    templated = definition.replace("\nspec:\n", f"\n{_CHART_METADATA}", 1)
+    return {
+        ROOT / "crds/diffusiondeployments.yaml": f"# {NOTICE}\n{definition}",
+        ROOT / "charts/diffusion-operator/templates/crd.yaml": (
+            f"{{{{- if .Values.crd.install }}}}\n# {NOTICE}\n{templated}{{{{- end }}}}\n"
+        ),
+        ROOT / "docs/reference.md": "\n".join(_reference()) + "\n",
+    }
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
+def _reference() -> Iterator[str]:
+    schemas = crd.root_schema()["properties"]
+    yield f"# Reference\n\n<!-- {NOTICE} -->\n"
+    yield "`offload.diffusion.dev/v1alpha1`, kind `DiffusionDeployment`, short name `ddep`. Only"
+    yield "`model.uri` is required. `kubectl explain ddep.spec` gives the same descriptions."
+    for part in ("spec", "status"):
+        yield f"\n## {part}\n\n| Field | Values | Meaning |\n|---|---|---|"
+        yield from _rows(schemas[part], "", bounds=part == "spec")
+    yield "\n## Reasons"
+    for kind in Kind:
+        yield f"\n### {kind.value}\n\n| Reason | Meaning | What to do |\n|---|---|---|"
+        yield from (_row(f"`{r}`", r.meaning, r.hint) for r in Reason if r.kind is kind)
+        if kind is Kind.REFUSAL:
+            yield "\n`InvalidField` also stands for these rules:\n"
+            yield from (f"- {_escaped(rule.text)}" for rule in rules.RULES if rule.text)
+        if kind is Kind.FALLBACK:
+            yield "\nA worker exits with one of these under `fallbackPolicy: Fail`, and where the library's"
+            yield "ordinary loader cannot load the checkpoint either."
+
+
+def _rows(schema: crd.Schema, prefix: str, bounds: bool) -> Iterator[str]:
+    for name, field in schema.get("properties", {}).items():
+        values = _values(field)
+        if bounds and "x-kubernetes-int-or-string" not in field:
+            values = ", ".join(
+                [values, *(text.format(field[key]) for key, text in _BOUNDS.items() if key in field)]
+            )
+        required = bounds and name in schema.get("required", ())
+        yield _row(f"`{prefix}{name}`", values + (", required" if required else ""), field["description"])
+        yield from _rows(field, f"{prefix}{name}.", bounds)
+        for key, mark in (("items", "[]."), ("additionalProperties", ".NAME.")):
+            yield from _rows(field.get(key, {}), f"{prefix}{name}{mark}", bounds)
+
+
+def _values(field: crd.Schema) -> str:
+    if "enum" in field:
+        return ", ".join(f"`{value}`" for value in field["enum"])
+    return f"list of {_values(field['items'])}" if "items" in field else field.get("type", "quantity")
+
+
+def _row(*cells: str) -> str:
+    return f"| {' | '.join(cell if cell.startswith('`') else _escaped(cell) for cell in cells)} |"
+
+
+def _escaped(text: str) -> str:
+    return re.sub(r"([*|]|(?<!\w)_)", r"\\\1", text)
+
+
+if __name__ == "__main__":
+    for path, content in files().items():
+        path.write_text(content)

@@ -1,0 +1,64 @@
+"""diffusion-operator."""
+
+import asyncio
+import logging
+import os
+import socket
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from diffusion_api.extras import needing_extra
+from diffusion_api.reasons import describe
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+
+
+@app.command()
+def operate(
+    worker_image: Annotated[
+        str, typer.Option(envvar="DIFFUSION_WORKER_IMAGE", help="For resources that name no image.")
+    ] = f"diffusion-worker:{version('diffusion-operator')}",
+    namespace: Annotated[
+        list[str] | None, typer.Option(help="Watch only these. Repeatable. Default: all.")
+    ] = None,
+    host: Annotated[str, typer.Option(help="For health and metrics. '::' is every address.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535)] = 8080,
+    lease_namespace: Annotated[str, typer.Option(envvar="POD_NAMESPACE")] = "default",
+    lease_name: str = "diffusion-operator",
+    resync_seconds: Annotated[float, typer.Option(min=1, help="How often to look at every resource.")] = 300,
+) -> None:
+    """Run the operator, in a cluster or against the current context of KUBECONFIG."""
+    with needing_extra("operator"):
+        from diffusion_operator import process
+        from diffusion_operator.kube import ApiError
+        from diffusion_operator.objects import Key
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    settings = process.Settings(
+        worker_image=worker_image,
+        namespaces=namespace or [],
+        host=None if host == "::" else host,
+        port=port,
+        lease=Key(lease_namespace, lease_name),
+        identity=os.environ.get("POD_NAME") or f"{socket.gethostname()}-{os.getpid()}",
+        resync_seconds=resync_seconds,
+    )
+    try:
+        asyncio.run(process.run(settings))
+    except ApiError as error:
+        advice = (
+            "Install the CRD: kubectl apply -f crds/" if error.status == 404 else "Check the operator's RBAC."
+        )
+        sys.exit(f"The API server refused to list DiffusionDeployments ({error}). {advice}")
+    except Exception as error:
+        sys.exit(f"The operator has stopped. {describe(error)}")
+
+
+def main() -> None:
+    app()
+
+
+if __name__ == "__main__":
+    main()

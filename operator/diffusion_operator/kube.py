@@ -1,0 +1,124 @@
+"""The API server, through the official client's transport and credentials, with a timeout on every call."""
+
+import json
+import os
+from typing import Any, Self
+
+from kubernetes.aio import client, config
+
+from diffusion_operator.objects import Key, Kind, Object
+
+FIELD_MANAGER = "diffusion-operator"
+_TIMEOUT = 20.0
+_PAGE = 250
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(f"{status}: {message}")
+        self.status, self.message = status, message
+
+    @property
+    def blames_object(self) -> bool:
+        """Whether sending the same object again is no use. A field of the wrong type comes back as a 500."""
+        return self.status in (400, 403, 413, 422) or "failed to create typed patch" in self.message
+
+
+async def load_configuration() -> Any:
+    configuration = client.Configuration()
+    if "KUBECONFIG" in os.environ or "KUBERNETES_SERVICE_HOST" not in os.environ:
+        await config.load_kube_config(client_configuration=configuration, persist_config=False)
+    else:
+        config.load_incluster_config(client_configuration=configuration)
+    return configuration
+
+
+class Kube:
+    def __init__(self, configuration: Any) -> None:
+        self._client = client.ApiClient(configuration)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._client.close()
+
+    async def get(self, kind: Kind, key: Key) -> Object | None:
+        try:
+            return await self._call("GET", _path(kind, key))
+        except ApiError as error:
+            if error.status == 404:
+                return None
+            raise
+
+    async def find(self, kind: Kind, namespace: str | None, **query: str) -> list[Object]:
+        return list((await self._call("GET", kind.path(namespace), **query))["items"])
+
+    async def keys(self, kind: Kind, namespace: str | None) -> list[Key]:
+        found: list[Key] = []
+        token = ""
+        while True:
+            page = await self._call("GET", kind.path(namespace), **{"limit": str(_PAGE), "continue": token})
+            found += [Key(item["metadata"]["namespace"], item["metadata"]["name"]) for item in page["items"]]
+            if not (token := page["metadata"].get("continue")):
+                return found
+
+    async def apply(self, kind: Kind, key: Key, manifest: Object, dry_run: bool = False) -> Object:
+        options = {"force": "true", "fieldValidation": "Strict"} | ({"dryRun": "All"} if dry_run else {})
+        return await self._call(
+            "PATCH", _path(kind, key), manifest, "application/apply-patch+yaml", **options
+        )
+
+    async def merge(self, kind: Kind, key: Key, patch: Object) -> Object:
+        return await self._call("PATCH", _path(kind, key), patch, "application/merge-patch+json")
+
+    async def set_status(self, kind: Kind, key: Key, uid: str, status: Object) -> Object:
+        patch = [
+            {"op": "test", "path": "/metadata/uid", "value": uid},
+            {"op": "add", "path": "/status", "value": status},
+        ]
+        return await self._call("PATCH", f"{_path(kind, key)}/status", patch, "application/json-patch+json")
+
+    async def create(self, kind: Kind, namespace: str, manifest: Object) -> Object:
+        return await self._call("POST", kind.path(namespace), manifest)
+
+    async def replace(self, kind: Kind, key: Key, manifest: Object) -> Object:
+        return await self._call("PUT", _path(kind, key), manifest)
+
+    async def delete(self, kind: Kind, key: Key) -> None:
+        try:
+            await self._call("DELETE", _path(kind, key), {"propagationPolicy": "Background"})
+        except ApiError as error:
+            if error.status != 404:
+                raise
+
+    async def _call(
+        self,
+        method: str,
+        path: str,
+        body: object = None,
+        content_type: str = "application/json",
+        **query: str,
+    ) -> Object:
+        if method in ("POST", "PUT", "PATCH"):
+            query["fieldManager"] = FIELD_MANAGER
+        _, url, headers, _, _ = await self._client.param_serialize(
+            method,
+            path,
+            query_params=list(query.items()),
+            header_params={"Content-Type": content_type, "Accept": "application/json"},
+            auth_settings=["BearerToken"],
+        )
+        response = await self._client.call_api(method, url, headers, body, _request_timeout=_TIMEOUT)
+        data = await response.read()
+        if response.status < 300:
+            return dict(json.loads(data))
+        try:
+            message = json.loads(data)["message"]
+        except (ValueError, KeyError, TypeError):
+            message = data[:200].decode(errors="replace")
+        raise ApiError(response.status, message)
+
+
+def _path(kind: Kind, key: Key) -> str:
+    return f"{kind.path(key.namespace)}/{key.name}"

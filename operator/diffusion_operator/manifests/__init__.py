@@ -1,0 +1,1 @@
+"""Builders of the child objects: spec in, manifest out, no I/O."""

@@ -1,0 +1,47 @@
+"""Merges a user's podTemplate into ours, as a strategic merge patch would."""
+
+from typing import Any
+
+from diffusion_api.reasons import Failure, Reason
+
+_LIST_KEYS = {
+    "containers": "name",
+    "initContainers": "name",
+    "volumes": "name",
+    "env": "name",
+    "imagePullSecrets": "name",
+    "volumeMounts": "mountPath",
+    "ports": "containerPort",
+    "topologySpreadConstraints": "topologyKey",
+}
+_REPLACED_WHOLE = ("volumes", "env")  # An entry has one source: merged, it could end with two.
+_APPENDED = ("tolerations",)  # Kubernetes would replace the list, and with it the GPU's toleration.
+
+
+def merge(ours: Any, theirs: Any, path: str = "podTemplate") -> Any:
+    field = path.rpartition(".")[2]
+    if isinstance(ours, dict):
+        _require(isinstance(theirs, dict), path, "must be a mapping")
+        return ours | {key: merge(ours.get(key), value, f"{path}.{key}") for key, value in theirs.items()}
+    if not isinstance(ours, list):
+        return theirs
+    _require(isinstance(theirs, list), path, "must be a list")
+    if field in _APPENDED:
+        return ours + theirs
+    if not (key := _LIST_KEYS.get(field)):
+        return theirs
+    merged = {item[key]: item for item in ours}
+    for index, item in enumerate(theirs):
+        _require(
+            isinstance(item, dict) and isinstance(item.get(key), str | int),
+            f"{path}[{index}]",
+            f"needs a {key}",
+        )
+        base = None if field in _REPLACED_WHOLE else merged.get(item[key])
+        merged[item[key]] = merge(base, item, f"{path}[{index}]")
+    return list(merged.values())
+
+
+def _require(holds: bool, path: str, text: str) -> None:
+    if not holds:
+        raise Failure(Reason.INVALID_POD_TEMPLATE, f"{path} {text}.")

@@ -1,0 +1,141 @@
+"""The workers' pod template.
+
+Any change to what this builds for an existing spec restarts every worker when the operator is upgraded.
+A test pins its output: put what is new behind a field that is unset by default.
+"""
+
+import math
+
+from diffusion_api import config, names, uri
+from diffusion_api.reasons import Failure, Reason
+from diffusion_api.spec import SecretKeyRef, Spec
+from diffusion_operator.manifests import metadata
+from diffusion_operator.manifests.merge import merge
+from diffusion_operator.objects import Object, digest
+
+CONTAINER = "worker"
+CACHE_DIR = "/mnt/cache"
+CACHE_VOLUME = "cache"
+_GROUP_ID = 65532
+_STARTUP_PERIOD = 2
+_EXIT_SECONDS = 15
+
+
+def template(name: str, spec: Spec, image: str, commit: str | None) -> Object:
+    volumes, mounts = _storage(spec)
+    resource = spec.accelerator.resource
+    pod = {
+        "containers": [_container(name, spec, image, commit, mounts)],
+        "volumes": volumes,
+        "automountServiceAccountToken": False,
+        "enableServiceLinks": False,
+        "securityContext": {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}},
+        "terminationGracePeriodSeconds": (
+            spec.rollout.drain_seconds + spec.serving.request_timeout_seconds + _EXIT_SECONDS
+        ),
+        "tolerations": [{"key": resource, "operator": "Exists", "effect": "NoSchedule"}] if resource else [],
+        "topologySpreadConstraints": [
+            {
+                "maxSkew": 1,
+                "topologyKey": "kubernetes.io/hostname",
+                "whenUnsatisfiable": "ScheduleAnyway",
+                "labelSelector": {"matchLabels": metadata.selector(name)},
+            }
+        ],
+        "imagePullSecrets": [{"name": secret.name} for secret in spec.image_pull_secrets],
+    }
+    claims = any("persistentVolumeClaim" in volume for volume in volumes)
+    group = {"fsGroup": _GROUP_ID, "fsGroupChangePolicy": "OnRootMismatch"} if claims else {}
+    labels = metadata.labels(name) | metadata.selector(name)
+    ours = {"metadata": {"labels": labels, "annotations": {}}, "spec": merge(pod, {"securityContext": group})}
+    merged: Object = merge(ours, spec.pod_template)
+    _check_kept(ours, merged)
+    return dict(merge(merged, {"metadata": {"annotations": {metadata.TEMPLATE_HASH: digest(merged)}}}))
+
+
+def worker_of(pod_spec: Object) -> Object:
+    return next((container for container in pod_spec["containers"] if container["name"] == CONTAINER), {})
+
+
+def _container(name: str, spec: Spec, image: str, commit: str | None, mounts: list[Object]) -> Object:
+    def probe(path: str, period: int, failures: int) -> Object:
+        check = {"httpGet": {"path": path, "port": "http"}, "timeoutSeconds": 5}
+        return check | {"periodSeconds": period, "failureThreshold": failures}
+
+    resources = spec.resources.model_dump(exclude_none=True)
+    if device := spec.accelerator.resource:
+        resources = {side: amounts | {device: spec.parallel.ranks} for side, amounts in resources.items()}
+    arguments = ["serve", "--host=::", f"--drain-seconds={spec.rollout.drain_seconds}", *common_arguments()]
+    return {
+        "name": CONTAINER,
+        "image": image,
+        "args": arguments + ([f"--commit={commit}"] if commit else []),
+        "env": [
+            {"name": names.CONFIG_VARIABLE, "value": config.encode(name, spec)},
+            *_from_secret("HF_TOKEN", spec.model.token_secret_ref),
+            *_from_secret(names.API_KEY_VARIABLE, spec.serving.api_key_secret_ref),
+        ],
+        "ports": [{"name": "http", "containerPort": names.WORKER_PORT, "protocol": "TCP"}],
+        "resources": resources,
+        "volumeMounts": mounts,
+        "startupProbe": probe(
+            "/readyz", _STARTUP_PERIOD, math.ceil(spec.rollout.startup_timeout_seconds / _STARTUP_PERIOD)
+        ),
+        "readinessProbe": probe("/readyz", 5, 3),
+        "livenessProbe": probe("/healthz", 10, 6),
+        "securityContext": {
+            "allowPrivilegeEscalation": False,
+            "readOnlyRootFilesystem": True,
+            "capabilities": {"drop": ["ALL"]},
+        },
+    }
+
+
+def common_arguments() -> list[str]:
+    return [f"--cache-dir={CACHE_DIR}", f"--termination-log={names.TERMINATION_LOG}"]
+
+
+def _from_secret(variable: str, secret: SecretKeyRef | None) -> list[Object]:
+    source = secret and {"secretKeyRef": {"name": secret.name, "key": secret.key}}
+    return [{"name": variable, "valueFrom": source}] if source else []
+
+
+def _storage(spec: Spec) -> tuple[list[Object], list[Object]]:
+    """A claim is one volume however often it is named: the kubelet hangs on two volumes of one claim."""
+    volumes: dict[str, Object] = {"tmp": {"emptyDir": {}}}
+    mounts: list[Object] = [{"name": "tmp", "mountPath": "/tmp"}]
+    sources = [uri.parse(text) for text in spec.model.uris]
+    cache_claim = None
+    if any(isinstance(source, uri.HubModel) for source in sources):
+        cache_claim = spec.model.cache_claim_name
+        volumes[CACHE_VOLUME] = (
+            {"persistentVolumeClaim": {"claimName": cache_claim}} if cache_claim else {"emptyDir": {}}
+        )
+        mounts.append({"name": CACHE_VOLUME, "mountPath": CACHE_DIR})
+    # The whole claim, not a subPath: a Hub snapshot is links into a sibling folder.
+    for index, claim in enumerate(dict.fromkeys(s.claim for s in sources if isinstance(s, uri.ClaimModel))):
+        volume = CACHE_VOLUME if claim == cache_claim else f"claim-{index}"
+        volumes.setdefault(volume, {"persistentVolumeClaim": {"claimName": claim, "readOnly": True}})
+        mounts.append({"name": volume, "mountPath": f"{names.CLAIMS_DIR}/{claim}", "readOnly": True})
+    if spec.parallel.ranks > 1:  # NCCL needs more than the runtime's 64 MB.
+        volumes["shm"] = {"emptyDir": {"medium": "Memory"}}
+        mounts.append({"name": "shm", "mountPath": "/dev/shm"})
+    return [{"name": name} | source for name, source in volumes.items()], mounts
+
+
+def _check_kept(ours: Object, merged: Object) -> None:
+    for label, value in ours["metadata"]["labels"].items():
+        if merged["metadata"]["labels"][label] != value:
+            raise Failure(
+                Reason.INVALID_POD_TEMPLATE,
+                f"podTemplate changes the label {label}, which is the operator's.",
+            )
+    before, after = worker_of(ours["spec"]), worker_of(merged["spec"])
+    kept = {
+        "image": after["image"] == before["image"],
+        names.CONFIG_VARIABLE: before["env"][0] in after["env"],
+    }
+    for field in (field for field, same in kept.items() if not same):
+        raise Failure(
+            Reason.INVALID_POD_TEMPLATE, f"podTemplate sets the worker's {field}. Use the spec's own fields."
+        )

@@ -1,0 +1,45 @@
+"""The operator's Prometheus metrics. A resource's series go when it does."""
+
+from collections.abc import Callable, Iterator, Mapping
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from diffusion_api.status import Status
+from diffusion_operator.objects import Key
+
+PREFIX = "diffusion_operator"
+
+
+class Metrics:
+    def __init__(self, statuses: Mapping[Key, Status], queue_depth: Callable[[], int]) -> None:
+        self.registry = registry = CollectorRegistry()
+        self.leader = Gauge(f"{PREFIX}_leader", "1 while this replica holds the Lease.", registry=registry)
+        self.errors = Counter(f"{PREFIX}_reconcile_errors", "Passes that failed.", registry=registry)
+        self.seconds = Histogram(f"{PREFIX}_reconcile_seconds", "The time of a pass.", registry=registry)
+        Gauge(f"{PREFIX}_queue_depth", "Resources that wait for a pass.", registry=registry).set_function(
+            queue_depth
+        )
+        ProcessCollector(registry=registry)
+        registry.register(_Resources(statuses))
+
+
+class _Resources(Collector):
+    def __init__(self, statuses: Mapping[Key, Status]) -> None:
+        self._statuses = statuses
+
+    def collect(self) -> Iterator[Metric]:
+        def family(name: str, text: str, *labels: str) -> GaugeMetricFamily:
+            return GaugeMetricFamily(f"{PREFIX}_{name}", text, labels=["namespace", "name", *labels])
+
+        conditions = family("condition", "1 where a condition is True.", "type", "reason")
+        ready = family("ready_replicas", "Workers that serve.")
+        fallbacks = family("fallback_pods", "Workers that report a fallback.", "reason", "component")
+        for key, status in self._statuses.items():
+            ready.add_metric(key, status.ready_replicas)
+            for entry in status.conditions:
+                conditions.add_metric([*key, entry.type, entry.reason], entry.status == "True")
+            for group in status.fallback_reasons:
+                fallbacks.add_metric([*key, group.reason, group.component or ""], group.pods)
+        yield from (conditions, ready, fallbacks)

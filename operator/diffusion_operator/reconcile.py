@@ -1,0 +1,212 @@
+"""One pass over a resource: read, validate, apply what differs, and write the status if it differs."""
+
+import logging
+import time
+from dataclasses import dataclass, field
+
+from diffusion_api.reasons import Failure, Reason
+from diffusion_api.report import Finding
+from diffusion_api.spec import Rollout, Spec
+from diffusion_api.status import Status
+from diffusion_api.validation import Verdict, judge_resource
+from diffusion_operator import diagnosis, events, preflight, status
+from diffusion_operator.diagnosis import PodView
+from diffusion_operator.kube import ApiError, Kube
+from diffusion_operator.manifests import metadata, workload
+from diffusion_operator.manifests.workload import Release
+from diffusion_operator.objects import (
+    BUDGET,
+    DEPLOYMENT,
+    EVENT,
+    RESOURCE,
+    SERVICE,
+    Key,
+    Kind,
+    Object,
+    annotation,
+    covers,
+    dig,
+    key_of,
+)
+from diffusion_operator.pods import PodReader, is_worker
+from diffusion_operator.status import Observation, Obstacle
+from diffusion_operator.upgrades import Upgrades
+
+log = logging.getLogger(__name__)
+# Nothing is watched that would tell of these changing.
+_STARTING_POLL, _CREATING_POLL, _UNREADABLE_POLL, _REFUSED_POLL = 1.0, 5.0, 10.0, 15.0
+
+
+@dataclass
+class _Pass:
+    """What one pass has read and found so far."""
+
+    resource: Object
+    children: dict[Kind, Object | None]
+    workers: list[PodView]
+    checkers: list[PodView]
+    now: float
+    note: str = ""
+    waits: list[float | None] = field(default_factory=list)
+
+    @property
+    def deployment(self) -> Object | None:
+        found = self.children[DEPLOYMENT]
+        return found if found and metadata.owns(self.resource, found) else None
+
+
+class Reconciler:
+    def __init__(self, kube: Kube, pods: PodReader, upgrades: Upgrades, statuses: dict[Key, Status]) -> None:
+        self._kube, self._pods, self._upgrades, self._statuses = kube, pods, upgrades, statuses
+
+    async def __call__(self, key: Key) -> float | None:
+        """Returns the seconds after which to look again even if no watch speaks."""
+        resource = await self._kube.get(RESOURCE, key)
+        if resource is None or "deletionTimestamp" in resource["metadata"]:
+            self._statuses.pop(key, None)
+            self._pods.forget(key)
+            await self._upgrades.done(key, None)
+            return None
+        children = {kind: await self._kube.get(kind, key) for kind in (DEPLOYMENT, SERVICE, BUDGET)}
+        views = await self._pods.read(key)
+        workers, checkers = [v for v in views if is_worker(v.pod)], [v for v in views if not is_worker(v.pod)]
+        current = _Pass(resource, children, workers, checkers, time.time())
+        verdict = judge_resource(key.name, resource.get("spec"))
+        obstacle = await self._converge(current, verdict)
+        replicas = dig(resource, "spec", "replicas")
+        if (
+            obstacle
+            and (held := current.deployment)
+            and isinstance(replicas, int)
+            and held["spec"]["replicas"] != replicas
+        ):
+            # The last good template goes on serving, and can still be scaled.
+            children[DEPLOYMENT] = await self._kube.merge(DEPLOYMENT, key, {"spec": {"replicas": replicas}})
+        seen = Observation(
+            resource=resource,
+            policy=verdict.policy,
+            replicas=replicas if isinstance(replicas, int) else 1,
+            allowance=(verdict.spec.rollout if verdict.spec else Rollout()).startup_timeout_seconds,
+            deployment=current.deployment,
+            pods=workers if current.deployment else [],
+            obstacle=obstacle,
+            note=current.note,
+        )
+        written = await self._write(seen, verdict, current.now)
+        if current.deployment and (
+            written.conditions[0].status == "True" or not verdict.spec or verdict.spec.image
+        ):
+            await self._upgrades.done(key, current.deployment)
+        waits = [*current.waits, status.next_deadline(seen, current.now), *map(_poll, views)]
+        return min((wait for wait in waits if wait is not None), default=None)
+
+    async def _converge(self, current: _Pass, verdict: Verdict[Spec]) -> Obstacle | None:
+        try:
+            spec = verdict.require()
+        except Failure as failure:
+            return Obstacle(
+                Finding(reason=failure.reason, message=failure.message), True
+            )  # It holds its hints.
+        if conflict := _conflict(current):
+            current.waits.append(_REFUSED_POLL)
+            return conflict
+        try:
+            await self._apply(current, SERVICE, workload.service(current.resource))
+            await self._apply(current, BUDGET, workload.budget(current.resource))
+            release = await self._release(current, spec)
+            if isinstance(release, preflight.Held):
+                current.waits.append(release.again_in)
+                return release.obstacle
+            await self._apply(current, DEPLOYMENT, workload.deployment(current.resource, spec, release))
+        except Failure as failure:
+            return Obstacle.of(failure.reason, failure.message)
+        except ApiError as error:
+            if not error.blames_object:
+                raise
+            current.waits.append(_REFUSED_POLL)
+            theirs = spec.pod_template and error.status != 403 and "spec.template" in error.message
+            return Obstacle.of(
+                Reason.INVALID_POD_TEMPLATE if theirs else Reason.CHILD_REJECTED, f"{error.message}."
+            )
+        if current.checkers or release.unchecked:
+            await preflight.clear(self._kube, current.resource)
+        return None
+
+    async def _release(self, current: _Pass, spec: Spec) -> Release | preflight.Held:
+        """What to run: as before if the config is as before, and otherwise what the preflight allows."""
+        resource, deployment, key = current.resource, current.deployment, key_of(current.resource)
+        serving = deployment is not None and any(
+            v.ready and diagnosis.is_live(v.pod) for v in current.workers
+        )
+        image, current.note = (
+            (spec.image, "") if spec.image else await self._upgrades.image_for(deployment, serving)
+        )
+        if annotation(deployment, metadata.CONFIG_HASH) == workload.config_hash(key.name, spec, image):
+            return Release(
+                image, annotation(deployment, metadata.COMMIT), annotation(deployment, metadata.UNCHECKED)
+            )
+        if not spec.rollout.preflight or not (serving or preflight.is_unpinned(spec)):
+            return Release(image)
+        if not current.checkers:  # The Job is cut from this template, so first learn whether it is valid.
+            await self._kube.apply(
+                DEPLOYMENT, key, workload.deployment(resource, spec, Release(image)), dry_run=True
+            )
+        outcome = await preflight.run(
+            self._kube, resource, spec, image, serving, current.checkers, current.now
+        )
+        if isinstance(outcome, Release) and outcome.unchecked:
+            await self._post(
+                resource, events.event(resource, Reason.PREFLIGHT_SKIPPED, outcome.unchecked, current.now)
+            )
+        return outcome
+
+    async def _apply(self, current: _Pass, kind: Kind, manifest: Object) -> None:
+        if not covers(current.children[kind], manifest):
+            log.info("Applying %s %s/%s", kind.name, *key_of(manifest))
+            current.children[kind] = await self._kube.apply(kind, key_of(manifest), manifest)
+
+    async def _write(self, seen: Observation, verdict: Verdict[Spec], now: float) -> Status:
+        resource, key = seen.resource, key_of(seen.resource)
+        self._statuses[key] = derived = status.derive(seen, now)
+        if derived.plain() != resource.get("status"):
+            await self._kube.set_status(RESOURCE, key, resource["metadata"]["uid"], derived.plain())
+            for event in events.transitions(
+                resource, status.previous(resource), derived, verdict.warnings, now
+            ):
+                await self._post(resource, event)
+        return derived
+
+    async def _post(self, resource: Object, event: Object) -> None:
+        try:
+            await self._kube.create(EVENT, resource["metadata"]["namespace"], event)
+        except ApiError as error:
+            if error.status != 409:
+                log.warning("An Event for %s/%s was refused: %s", *key_of(resource), error)
+
+
+def _conflict(current: _Pass) -> Obstacle | None:
+    for kind, found in current.children.items():
+        if found and not metadata.owns(current.resource, found):
+            name, owners = found["metadata"]["name"], found["metadata"].get("ownerReferences", ())
+            if any(owner["kind"] == RESOURCE.name and owner["name"] == name for owner in owners):
+                return Obstacle.of(
+                    Reason.ROLLING_OUT, f"The {kind.name} of an earlier {name} is being removed."
+                )
+            return Obstacle.of(
+                Reason.NAME_CONFLICT, f"The {kind.name} {name} is not this resource's, and is left alone."
+            )
+    return None
+
+
+def _poll(view: PodView) -> float | None:
+    if not diagnosis.is_live(view.pod):
+        return None
+    if view.ready:
+        return None if view.report or not is_worker(view.pod) else _UNREADABLE_POLL
+    if diagnosis.is_running(view.pod):
+        return _STARTING_POLL
+    return (
+        _CREATING_POLL
+        if view.pod["spec"].get("nodeName") and dig(view.pod, "status", "phase") == "Pending"
+        else None
+    )
