@@ -31,3 +31,10 @@ def saved(tmp_path_factory):
         return path
 
     return folder
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "accelerator" in item.fixturenames:
+            item.add_marker(pytest.mark.device)

@@ -18,7 +18,9 @@ _FORMATS = {".png": "png", ".jpg": "jpeg", ".jpeg": "jpeg", ".webp": "webp", ".m
 def generate(
     url: Annotated[str, typer.Argument(help="Such as http://localhost:8000.")],
     prompt: str,
-    output: Annotated[Path, typer.Option("--output", "-o", help="A .png, .jpg, .webp or .mp4.")] = Path("out.png"),
+    output: Annotated[Path, typer.Option("--output", "-o", help="A .png, .jpg, .webp or .mp4.")] = Path(
+        "out.png"
+    ),
     size: Annotated[str | None, typer.Option(help="WIDTHxHEIGHT.")] = None,
     seed: int | None = None,
     steps: int | None = None,
@@ -31,7 +33,9 @@ def generate(
     from urllib.request import Request, urlopen  # Slow to import, and `validate` should start at once.
 
     if output.suffix.lower() not in _FORMATS or not output.parent.is_dir():
-        raise typer.BadParameter(f"name a {', '.join(_FORMATS)} file in a folder that exists.", param_hint="-o")
+        raise typer.BadParameter(
+            f"name a {', '.join(_FORMATS)} file in a folder that exists.", param_hint="-o"
+        )
     picture = _FORMATS[output.suffix.lower()]
     fields = {
         "prompt": prompt,
@@ -43,7 +47,9 @@ def generate(
         "num_frames": frames,
         "output_format": picture,
     }
-    base = (url if url.startswith(("http://", "https://")) else f"http://{url}").rstrip("/").removesuffix("/v1")
+    base = (
+        (url if url.startswith(("http://", "https://")) else f"http://{url}").rstrip("/").removesuffix("/v1")
+    )
     body = json.dumps({name: value for name, value in fields.items() if value is not None}).encode()
     try:
         request = Request(f"{base}/v1/{'images/generations' if picture else 'videos/sync'}", body)

@@ -74,6 +74,7 @@ def _unscheduled(view: PodView) -> Iterator[Finding]:
     scheduled = condition(view.pod, "PodScheduled")
     if scheduled.get("status") == "False":
         words = scheduled.get("message", "The pod waits for the scheduler").partition(" preemption:")[0]
+        words = words.replace(". not found", "")  # What its preemption makes of a pod with no candidate node.
         claim = re.search('persistentvolumeclaim "([^"]*)" not found', words)
         yield (
             _finding(Reason.CLAIM_MISSING, f"There is no claim {claim[1]}")
@@ -140,6 +141,8 @@ def _out_of_memory(pod: Object, container: str, stage: str, last: Report | None)
 def _starting(view: PodView) -> Iterator[Finding]:
     if view.report and view.report.error:
         yield view.report.error
+    if view.stage == Stage.SERVING:
+        yield _finding(Reason.STARTING, "A worker is warm, and waits for its pod's probes")
     percent = view.report.percent if view.report else None
     progress = "" if percent is None else f" ({min(percent, 100) // 5 * 5}%)"
     yield _finding(Reason.STARTING, f"A worker is at the stage {view.stage}{progress}")

@@ -162,7 +162,9 @@ class Checked(Platform):
 
         def unpin():
             self.host_writes(span(memory))
-            self.pins.remove(span(memory))
+            self.pins.remove(where := span(memory))
+            with self.lock:  # The address may be mapped again.
+                self._log = {k: v for k, v in self._log.items() if not where[0] <= k[1][0] < where[1]}
             self.call("unpin")
 
         return unpin

@@ -13,10 +13,10 @@ from diffusion_worker.offload.bundle import Bundle, Usage, assign
 from diffusion_worker.offload.division import Group, divide, size_of
 from diffusion_worker.offload.link import Link
 from diffusion_worker.offload.order import Order
-from diffusion_worker.offload.patch import wrap
 from diffusion_worker.offload.placement import Placement
 from diffusion_worker.offload.ring import Ring, ring_bytes
 from diffusion_worker.offload.turns import Turns
+from diffusion_worker.offload.undo import transaction, wrap
 from diffusion_worker.platforms.base import Platform
 from diffusion_worker.weights.parcel import can_pack
 from diffusion_worker.weights.pinning import Pinner, return_freed_memory
@@ -55,7 +55,7 @@ class Engine:
         self.ring_bytes = 0
         self._platform = platform
         self._turns: Turns | None = None
-        with ExitStack() as undo:  # It runs every step of a clean-up, even after one that fails.
+        with transaction() as undo:
             undo.callback(platform.release_cached)
             weights = _Weights()
             for placement in placements:
@@ -69,7 +69,7 @@ class Engine:
                 link = self._open_link(weights, ring_memory, undo)
                 self._stream(weights, ring_memory, link, undo)
                 self._take_turns(models, placements, weights, link, undo)
-            self._undo = undo.pop_all()
+            self._undo = undo
 
     def finish(self) -> None:
         """Call after each request, whether or not it succeeded."""

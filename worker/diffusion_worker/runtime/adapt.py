@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 from diffusion_api.reasons import Failure, Reason, describe
 from diffusion_api.validation import suggest
-from diffusion_worker.offload.patch import Method, wrap
+from diffusion_worker.offload.undo import Method, wrap
 from diffusion_worker.platforms.base import Platform
 from diffusion_worker.weights.survey import Component
 

@@ -2,7 +2,7 @@
 
 import logging
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
@@ -13,7 +13,7 @@ from PIL import Image
 
 from diffusion_api.reasons import Failure, Reason, describe
 from diffusion_worker.offload.engine import Engine
-from diffusion_worker.offload.patch import Method, wrap
+from diffusion_worker.offload.undo import Method, wrap
 from diffusion_worker.platforms.base import Platform
 from diffusion_worker.runtime import abilities, adapt
 from diffusion_worker.runtime.messages import Abilities, Job, RequestError, Task
@@ -45,28 +45,15 @@ class Runner:
 
     def warm_up(self) -> Abilities:
         """Find what the pipeline starts from, by running it once."""
-        errors = []
-        for small, task in self._attempts():
-            try:
-                pixels = self._try(self.pipeline, task, small)
-            except Exception as error:
-                if isinstance(error, torch.OutOfMemoryError):
-                    raise
-                log.warning("A warm-up for the task '%s' failed", task, exc_info=True)
-                errors.append(describe(error))
-                continue
-            self._tasks = {task: self.pipeline}
-            if task == "generate":
-                self._tasks |= {
-                    t: p for t, p in abilities.siblings(self.pipeline).items() if self._fits(p, t, small)
-                }
-            for pipeline in {id(pipeline): pipeline for pipeline in self._tasks.values()}.values():
-                if hasattr(pipeline, "check_inputs"):
-                    wrap(pipeline, "check_inputs", _blaming_the_request, self._undo)
-            return abilities.describe(
-                self.pipeline, self._tasks, self._dits, (pixels.shape[2], pixels.shape[1])
-            )
-        raise Failure(Reason.WARMUP_FAILED, f"{type(self.pipeline).__name__} failed: {errors[0]}")
+        pixels, small, task = self._first_run()
+        self._tasks = {task: self.pipeline}
+        if task == "generate":
+            siblings = abilities.siblings(self.pipeline)
+            self._tasks |= {t: sibling for t, sibling in siblings.items() if self._fits(sibling, t, small)}
+        for pipeline in set(self._tasks.values()):
+            if hasattr(pipeline, "check_inputs"):
+                wrap(pipeline, "check_inputs", _blaming_the_request, self._undo)
+        return abilities.describe(self.pipeline, self._tasks, self._dits, (pixels.shape[2], pixels.shape[1]))
 
     def run(self, job: Job) -> NDArray[np.uint8]:
         """Raises RequestError where the worker can go on, and Failure where it cannot."""
@@ -122,12 +109,23 @@ class Runner:
 
         return step
 
-    def _attempts(self) -> Iterator[tuple[bool, Task]]:
-        """Small first. Some models work at their own size only."""
-        declared = abilities.parameters(self.pipeline)
+    def _first_run(self) -> tuple[NDArray[Any], bool, Task]:
+        """Small first, though some models work at their own size only. From a prompt first, then with more."""
+        declared, errors = abilities.parameters(self.pipeline), []
         needs: dict[Task, str | None] = {"generate": None, "edit": "image", "inpaint": "mask_image"}
         for small in (True, False):
-            yield from ((small, task) for task, name in needs.items() if name is None or name in declared)
+            for task in (task for task, name in needs.items() if name is None or name in declared):
+                try:
+                    return self._try(self.pipeline, task, small), small, task
+                except torch.OutOfMemoryError:
+                    raise
+                except Exception as error:
+                    log.warning("A warm-up for the task '%s' failed: %s", task, describe(error))
+                    errors.append((traceback.format_exc(), describe(error)))
+                    if isinstance(error, RuntimeError):  # From torch: no input was missing.
+                        break
+        log.error("The first warm-up failed with %s", errors[0][0])
+        raise Failure(Reason.WARMUP_FAILED, f"{type(self.pipeline).__name__} failed: {errors[0][1]}")
 
     def _fits(self, sibling: Any, task: Task, small: bool) -> bool:
         """Whether a video model also takes an image depends on its weights, not on its class."""

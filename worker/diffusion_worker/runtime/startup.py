@@ -15,6 +15,7 @@ from diffusion_api.report import Report, Stage
 from diffusion_api.spec import WorkerSpec
 from diffusion_worker.offload.engine import Engine
 from diffusion_worker.offload.placement import Placement
+from diffusion_worker.offload.undo import transaction
 from diffusion_worker.platforms.base import Platform
 from diffusion_worker.runtime import adapt, planning
 from diffusion_worker.runtime.messages import Abilities
@@ -111,16 +112,16 @@ class Session:
     ) -> None:
         earlier = self._report.fallback_reasons
         try:
-            with ExitStack() as undo:
+            with transaction() as undo:
                 self._enable(found, placements, planned, sources, undo)
                 self._update(stage=Stage.WARMING_UP)
                 with _failing_as(Reason.WARMUP_FAILED):
                     self.abilities = self.runner.warm_up()
-                self._undo = undo.pop_all()
-        except Exception as error:
+                self._undo = undo
+        except Failure:
             self._engine, self._report = None, self._report.model_copy(update={"fallback_reasons": earlier})
             vars(self).pop("runner", None)
-            raise _first_failure(error) from error
+            raise
         self._report = self._report.model_copy(update={"stage": Stage.SERVING})
 
     def _enable(
@@ -164,16 +165,5 @@ def _failing_as(reason: Reason) -> Iterator[None]:
     except Failure:
         raise
     except Exception as error:
-        raise _first_failure(error, reason) from error
-
-
-def _first_failure(error: BaseException, reason: Reason = Reason.BACKEND_FAILED) -> Failure:
-    """A clean-up step that fails too must not hide the failure that it was cleaning up after."""
-    link: BaseException | None = error
-    while link is not None:
-        if isinstance(link, Failure):
-            return Failure(link.reason, link.message, link.component)
-        if isinstance(link, torch.OutOfMemoryError):
-            return Failure(Reason.DEVICE_OUT_OF_MEMORY, describe(link))
-        link = link.__context__
-    return Failure(reason, describe(error))
+        named = Reason.DEVICE_OUT_OF_MEMORY if isinstance(error, torch.OutOfMemoryError) else reason
+        raise Failure(named, describe(error)) from error

@@ -245,6 +245,10 @@ def _extra(name: str, value: Any, declared: Parameters, limits: Limits) -> Any:
         raise _refuse(param, f"must be {' or '.join(sorted(kinds(name)))}.")
     if isinstance(value, list | str):
         _within(f"{param}'s length", len(value), limits.max_steps if isinstance(value, list) else _MOST_TEXT)
+    if isinstance(value, str) and re.search("[\ud800-\udfff]", value):
+        raise _refuse(param, "is not valid Unicode.")
+    if re.search("length|tokens", name) and type(value) is int and value < 1:
+        raise _refuse(param, "must be at least 1.")
     if isinstance(value, str) or "timesteps" in name:
         return value
     ceilings = {

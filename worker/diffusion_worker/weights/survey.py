@@ -85,6 +85,12 @@ def _library(root: Path, name: str, entry: object) -> Library | None:
         raise Failure(
             Reason.CHECKPOINT_FILE_MISSING, f"{files.MODEL_INDEX} names {name}/, which is absent.", name
         )
+    # transformers would build such a tokenizer from nothing, and every prompt would read the same.
+    vocabularies = set(getattr(found, "vocab_files_names", {}).values())
+    if vocabularies and not any((root / name / file).exists() for file in (*vocabularies, "tokenizer.json")):
+        raise Failure(
+            Reason.CHECKPOINT_FILE_MISSING, f"{name}/ has none of: {', '.join(sorted(vocabularies))}.", name
+        )
     return library
 
 

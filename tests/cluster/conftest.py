@@ -1,0 +1,79 @@
+"""One cluster for all of these tests, started here and stopped here."""
+
+import ctypes
+import os
+import shutil
+import tempfile
+from contextlib import contextmanager
+from itertools import count
+from pathlib import Path
+
+import pytest
+
+from tests.cluster.harness import Cluster, Space
+from tests.support import ROOT, TOY
+
+UNAVAILABLE = 69
+CLONE_NEWNET = 0x40000000
+numbers = count()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if Path(__file__).parent in item.path.parents:
+            item.add_marker(pytest.mark.xdist_group("cluster"))
+
+
+@contextmanager
+def network_of(pid):
+    """This thread, and all that it starts, can reach the cluster and nothing else."""
+
+    def join(namespace):
+        assert ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), CLONE_NEWNET) == 0
+
+    with Path("/proc/thread-self/ns/net").open() as home, Path(f"/proc/{pid}/ns/net").open() as theirs:
+        join(theirs)
+        try:
+            yield
+        finally:
+            join(home)
+
+
+@pytest.fixture(scope="package")
+def cluster():
+    """A node with the images loaded and the chart installed. The operator runs as the chart's own account."""
+    (ROOT / ".local").mkdir(exist_ok=True)
+    folder = Path(tempfile.mkdtemp(prefix="test-", dir=ROOT / ".local"))
+    cluster = Cluster(folder / "cluster")
+    try:
+        started = cluster.script("dev/cluster", "up", check=False)
+        if started.returncode == UNAVAILABLE:
+            pytest.skip(f"CLUSTER TESTS NOT RUN. {started.stderr.splitlines()[-1]}")
+        assert started.returncode == 0, started.stderr
+        cluster.script("dev/images", "load")
+        cluster.helm()
+        shutil.copytree(TOY, folder / "models/toy-flux")
+        cluster.script("chmod", "-R", "a+rX", folder / "models")
+        with network_of((cluster.folder / "pid").read_text().split()[0]):
+            cluster.connect()
+            yield cluster
+    finally:
+        cluster.script("dev/cluster", "down")
+        shutil.rmtree(folder)
+
+
+@contextmanager
+def opened(cluster, security="restricted"):
+    space = Space(cluster, f"test-{os.getpid()}-{next(numbers)}").open(security)
+    try:
+        yield space
+    finally:
+        space.close()
+
+
+@pytest.fixture
+def space(cluster):
+    """A namespace that enforces Pod Security `restricted`, with the toy model in the claim `models`."""
+    with opened(cluster) as space:
+        yield space

@@ -1,0 +1,201 @@
+"""A client of the cluster that the tests start, and a namespace in it for one test."""
+
+import base64
+import json
+import os
+import ssl
+import subprocess
+from pathlib import Path
+
+import httpx
+import yaml
+
+from diffusion_operator.manifests.metadata import RESOURCE_LABEL
+from diffusion_operator.objects import DEPLOYMENT, EVENT, POD, RESOURCE, SERVICE, Kind
+from tests.specs import resource
+from tests.support import ROOT, conditions, eventually
+
+ADDRESS = "10.244.0.1"
+SYSTEM = "diffusion-system"
+CHART = ROOT / "charts/diffusion-operator"
+WORKER_IMAGE = "localhost/diffusion-worker:dev"
+GPU = "nvidia.com/gpu"
+NODE = Kind("Node", "v1", "nodes")
+
+# A quick worker: the toy on the emulated platform, with one step and no lingering.
+TOY_SPEC = {
+    "model": {"uri": "pvc://models/toy-flux"},
+    "accelerator": {"type": "emulated"},
+    "offload": {"mode": "layer", "components": ["dit"]},
+    "serving": {"defaults": {"size": "64x64", "steps": 1}},
+    "rollout": {"drainSeconds": 0, "preflight": False},
+}
+
+
+def merged(base, changes):
+    if not isinstance(base, dict) or not isinstance(changes, dict):
+        return changes
+    return {
+        key: merged(base.get(key), changes[key]) if key in changes else base[key] for key in base | changes
+    }
+
+
+def worker_env(**variables):
+    env = [{"name": name, "value": value} for name, value in variables.items()]
+    return {"podTemplate": {"spec": {"containers": [{"name": "worker", "env": env}]}}}
+
+
+class Cluster:
+    def __init__(self, folder: Path):
+        self.folder = folder
+        self.env = os.environ | {"DIFFUSION_CLUSTER_DIR": str(folder)}
+
+    def script(self, *command, check=True, **options):
+        done = subprocess.run(command, cwd=ROOT, env=self.env, capture_output=True, text=True, **options)
+        assert not check or done.returncode == 0, f"{command}\n{done.stdout}\n{done.stderr}"
+        return done
+
+    def run(self, *command, **options):
+        return self.script(ROOT / "dev/cluster", "exec", *map(str, command), **options)
+
+    def kubectl(self, words, **options):
+        return self.run("kubectl", *words.split(), **options)
+
+    def helm(self, *settings, helm="helm"):
+        release = ["diffusion-operator", CHART, "--namespace", SYSTEM, "--values", "dev/values.yaml"]
+        flags = [f"--set={setting}" for setting in settings]
+        self.run(helm, "upgrade", "--install", *release, "--create-namespace", "--wait", *flags)
+
+    def connect(self):
+        """The calling thread must be in the cluster's network."""
+        config = yaml.safe_load((self.folder / "kubeconfig").read_text())
+        server, token = config["clusters"][0]["cluster"], config["users"][0]["user"]["token"]
+        trust = ssl.create_default_context(
+            cadata=base64.b64decode(server["certificate-authority-data"]).decode()
+        )
+        headers = {"Authorization": f"Bearer {token}"}
+        self.api = httpx.Client(
+            base_url=server["server"], verify=trust, headers=headers, trust_env=False, timeout=60
+        )
+
+    def patch(self, path, changes):
+        headers = {"Content-Type": "application/merge-patch+json"}
+        response = self.api.patch(path, content=json.dumps(changes), headers=headers)
+        assert response.is_success, response.text
+
+    def offer_gpus(self, count, name=GPU):
+        amounts = {name: str(count)}
+        self.patch(
+            f"{NODE.path(None)}/node1/status", {"status": {"capacity": amounts, "allocatable": amounts}}
+        )
+
+    def leader(self):
+        lease = self.api.get(f"/apis/coordination.k8s.io/v1/namespaces/{SYSTEM}/leases/diffusion-operator")
+        return lease.json().get("spec", {}).get("holderIdentity")
+
+    def operators(self):
+        return Space(self, SYSTEM).find(POD)
+
+    def scale_operator(self, replicas):
+        self.kubectl(f"-n {SYSTEM} scale deployment diffusion-operator --replicas {replicas}")
+
+        def settled():
+            names = [pod["metadata"]["name"] for pod in self.operators()]
+            return len(names) == replicas and (not names or self.leader() in names)
+
+        eventually(settled)
+
+
+class Space:
+    def __init__(self, cluster, name):
+        self.cluster, self.name, self.api = cluster, name, cluster.api
+
+    def open(self, security="restricted"):
+        labels = {"pod-security.kubernetes.io/enforce": security}
+        self.api.post(
+            "/api/v1/namespaces", json={"metadata": {"name": self.name, "labels": labels}}
+        ).raise_for_status()
+        eventually(lambda: self.get(Kind("ServiceAccount", "v1", "serviceaccounts"), "default"))
+        self.claim("models", self.cluster.folder.parent / "models")
+        return self
+
+    def close(self):
+        for kind in (RESOURCE, DEPLOYMENT):
+            self.api.delete(kind.path(self.name))
+        self.api.delete(POD.path(self.name), params={"gracePeriodSeconds": 1})
+        self.api.delete(f"/api/v1/namespaces/{self.name}")
+
+    def claim(self, name, folder):
+        modes, size, volume = {"accessModes": ["ReadWriteMany"]}, {"storage": "1Gi"}, f"{self.name}-{name}"
+        spec = modes | {"capacity": size, "hostPath": {"path": str(folder)}}
+        self.api.post(
+            "/api/v1/persistentvolumes", json={"metadata": {"name": volume}, "spec": spec}
+        ).raise_for_status()
+        self.create(
+            "persistentvolumeclaims",
+            name,
+            spec=modes | {"resources": {"requests": size}, "volumeName": volume},
+        )
+
+    def create(self, plural, name, **fields):
+        response = self.api.post(
+            f"/api/v1/namespaces/{self.name}/{plural}", json={"metadata": {"name": name}} | fields
+        )
+        assert response.is_success, response.text
+
+    def kubectl(self, words, **options):
+        return self.cluster.kubectl(f"-n {self.name} {words}", **options)
+
+    def deploy(self, name, **changes):
+        response = self.api.post(RESOURCE.path(self.name), json=resource(name, merged(TOY_SPEC, changes)))
+        assert response.is_success, response.text
+
+    def edit(self, name, **changes):
+        self.cluster.patch(f"{RESOURCE.path(self.name)}/{name}", {"spec": changes})
+
+    def get(self, kind, name):
+        response = self.api.get(f"{kind.path(self.name)}/{name}")
+        return response.json() if response.is_success else None
+
+    def find(self, kind, name=None):
+        selector = {"labelSelector": f"{RESOURCE_LABEL}={name}"} if name else {}
+        return self.api.get(kind.path(self.name), params=selector).json()["items"]
+
+    def workers(self, name):
+        """The pods that are not ending, by uid."""
+        pods = [
+            pod for pod in self.find(POD, name) if "app.kubernetes.io/instance" in pod["metadata"]["labels"]
+        ]
+        live = [pod for pod in pods if "deletionTimestamp" not in pod["metadata"]]
+        return {pod["metadata"]["uid"]: pod for pod in live if pod["status"]["phase"] != "Failed"}
+
+    def events(self, name):
+        found = [event for event in self.find(EVENT) if event["involvedObject"]["kind"] == RESOURCE.name]
+        return [event["reason"] for event in found if event["involvedObject"]["name"] == name]
+
+    def url(self, name):
+        return f"http://{self.get(SERVICE, name)['spec']['clusterIP']}"
+
+    def wait(self, name, kind="Ready", reason=None, words="", **fields):
+        """The status, once this generation has that condition True. Every status seen must keep the rules."""
+
+        def reached():
+            found = self.get(RESOURCE, name)
+            status, generation = found["status"], found["metadata"]["generation"]
+            assert status["observedGeneration"] == generation
+            try:
+                entry = conditions(status, generation)[kind]
+            except AssertionError as error:
+                raise RuntimeError(f"the status breaks a rule: {status}") from error
+            shown = json.dumps(status, indent=1)
+            assert (entry["status"], entry["reason"]) == ("True", reason or entry["reason"]), shown
+            assert words in entry["message"], shown
+            assert fields.items() <= status.items(), shown
+            return status
+
+        return eventually(reached, int(os.environ.get("DIFFUSION_TEST_PATIENCE", 240)))
+
+    def versions(self, name):
+        return [
+            self.get(kind, name)["metadata"]["resourceVersion"] for kind in (RESOURCE, DEPLOYMENT, SERVICE)
+        ]

@@ -1,0 +1,130 @@
+"""The API server, diffusionctl and the operator give one verdict."""
+
+import json
+import re
+import subprocess
+from collections import Counter
+from contextlib import ExitStack
+
+import httpx
+import pytest
+
+from diffusion_api import crd, manifests
+from diffusion_api.rules import RULES
+from diffusion_api.spec import Spec
+from diffusion_api.validation import judge
+from diffusion_operator.objects import RESOURCE
+from tests.generated_specs import generate
+from tests.saved_forms import ACCEPTED, REFUSED, save
+from tests.specs import CASES, FURTHER_CASES, MODEL, resource
+from tests.support import eventually, tool
+
+
+def submit(api, spec):
+    query = {"dryRun": "All", "fieldValidation": "Strict"}
+    response = api.post(RESOURCE.path("default"), params=query, json=resource("a", spec))
+    assert response.status_code in (201, 400, 422), response.text
+    return response
+
+
+def check_cases(api):
+    for case in CASES + FURTHER_CASES:
+        response = submit(api, MODEL | case["spec"])
+        assert response.is_success == case["valid"], (case, response.text)
+        if "policy" in case:  # What is stored still means the same.
+            assert judge(response.json()["spec"], Spec).policy.plain() == case["policy"], case
+        elif case["reason"] not in (None, "InvalidField"):
+            assert f" {case['reason']}: " in response.json()["message"], (case, response.text)
+
+
+def test_every_case_gets_its_verdict(cluster):
+    check_cases(cluster.api)
+
+
+def test_generated_specs_get_the_same_verdict_and_rules_as_in_python(cluster):
+    outcomes, messages = Counter(), {rule.message for rule in RULES}
+    for seed in range(1500):
+        spec = generate(seed)
+        verdict, response = judge(spec, Spec), submit(cluster.api, _without_unknown_nulls(spec))
+        assert response.is_success == (not verdict.problems), (seed, verdict.problems, response.text)
+        ours = {problem.message for problem in verdict.problems}
+        if response.is_success:
+            assert judge(response.json()["spec"], Spec).spec == verdict.spec, seed
+        elif ours <= messages:
+            assert {m for m in messages if m in response.json()["message"]} == ours, (seed, response.text)
+        outcomes.update(["valid"] if response.is_success else ours if ours <= messages else ["shape"])
+    assert min(outcomes["valid"], outcomes["shape"]) > 150
+    assert set(outcomes) >= {rule.message for rule in RULES if not rule.text}
+
+
+def _without_unknown_nulls(spec):
+    """kubectl drops null fields before it sends them."""
+    return (
+        {k: _without_unknown_nulls(v) for k, v in spec.items() if v is not None}
+        if isinstance(spec, dict)
+        else spec
+    )
+
+
+def test_saved_forms_get_kubectls_verdict(cluster, tmp_path):
+    for form, (content, *_) in (ACCEPTED | REFUSED).items():
+        path = save(tmp_path, content)
+        done = cluster.kubectl(f"apply --dry-run=server -o json -f {path}", check=False)
+        assert (done.returncode == 0) == (form in ACCEPTED), (form, done.stderr)
+        if form in ACCEPTED:
+            stored = json.loads(done.stdout)
+            theirs = [item["spec"] for item in stored.get("items", [stored]) if "spec" in item]
+            ours = [found.verdict.spec for found in manifests.load([str(path)]) if found.verdict]
+            assert ours == [Spec.model_validate(spec) for spec in theirs], form
+
+
+def test_what_kubectl_get_prints_is_valid(space, tmp_path):
+    space.deploy("a", replicas=0)
+    space.wait("a")
+    for output in ("yaml", "json"):
+        path = save(tmp_path, space.kubectl(f"get ddep -o {output} --show-managed-fields").stdout)
+        assert [(found.name, found.verdict.problems) for found in manifests.load([str(path)])] == [("a", ())]
+
+
+def test_kubectl_explains_a_field_with_its_default(cluster):
+    text = cluster.kubectl("explain ddep.spec.offload.layerOptions.dit.weightTransfer").stdout
+    assert "gathers the rest. Default: rank-local." in re.sub(r"\s+", " ", text)
+
+
+@pytest.fixture
+def oldest_api(cluster, tmp_path):
+    """An API server of the oldest supported version, on the loopback of the cluster's network."""
+    (tmp_path / "tokens.csv").write_text("token,admin,1,system:masters\n")
+    key = cluster.folder / "sa.key"
+    server = [
+        *(tool("kube-apiserver"), "--bind-address=127.0.0.1", "--secure-port=6444", f"--cert-dir={tmp_path}"),
+        *("--etcd-servers=http://127.0.0.1:2379", "--etcd-prefix=/oldest", "--endpoint-reconciler-type=none"),
+        *(f"--token-auth-file={tmp_path}/tokens.csv", "--service-account-issuer=https://oldest.invalid"),
+        *(f"--service-account-key-file={key}", f"--service-account-signing-key-file={key}"),
+    ]
+    with ExitStack() as stack:
+        process = stack.enter_context(subprocess.Popen(server, stderr=subprocess.DEVNULL))
+        stack.callback(process.kill)
+        headers = {"Authorization": "Bearer token"}
+        api = stack.enter_context(
+            httpx.Client(base_url="https://127.0.0.1:6444", verify=False, headers=headers, trust_env=False)
+        )
+
+        def ready():
+            try:
+                return api.get("/readyz").is_success
+            except httpx.TransportError:
+                return False
+
+        eventually(ready)
+        yield api
+
+
+def test_the_crd_loads_and_judges_alike_on_the_oldest_kubernetes(oldest_api):
+    assert oldest_api.get("/version").json()["minor"].startswith("31")
+    created = oldest_api.post(
+        "/apis/apiextensions.k8s.io/v1/customresourcedefinitions", json=crd.definition()
+    )
+    assert created.is_success, created.text
+    eventually(lambda: oldest_api.get(RESOURCE.path("default")).is_success)
+    check_cases(oldest_api)

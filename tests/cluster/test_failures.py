@@ -1,0 +1,155 @@
+"""The status says why a resource is not ready, and clears when the cause goes."""
+
+import shutil
+import time
+
+import pytest
+
+from diffusion_operator.objects import DEPLOYMENT, POD, RESOURCE, SERVICE
+from tests.cluster.conftest import opened
+from tests.cluster.harness import WORKER_IMAGE, worker_env
+from tests.specs import GATHER
+from tests.support import TOY, eventually
+
+
+def worker(**fields):
+    return {"podTemplate": {"spec": {"containers": [{"name": "worker"} | fields]}}}
+
+
+SECRET_VOLUME = {"podTemplate": {"spec": {"volumes": [{"name": "s", "secret": {"secretName": "absent"}}]}}}
+SECRET_VOLUME["podTemplate"]["spec"] |= worker(volumeMounts=[{"name": "s", "mountPath": "/s"}])[
+    "podTemplate"
+]["spec"]
+TWO_GPUS = {
+    "parallel": {"dataParallelSize": 2},
+    "offload": GATHER,
+    "accelerator": {"resourceName": "test.dev/two"},
+}
+
+# The changes to the toy's spec, the condition, its reason, and words of its message.
+CASES = {
+    "no-model": (
+        {"model": {"uri": "pvc://models/$(HOME)"}},
+        "Stalled",
+        "ModelNotFound",
+        "$(HOME) does not exist",
+    ),
+    "corrupt": (
+        {"model": {"uri": "pvc://models/cut"}},
+        "Stalled",
+        "CheckpointCorrupt",
+        "transformer/diffusion_pytorch",
+    ),
+    "no-gpu": ({"accelerator": {"type": "cuda"}}, "Stalled", "AcceleratorMissing", "built without CUDA"),
+    "oom": ({"resources": {"limits": {"memory": "150Mi"}}}, "Stalled", "HostOutOfMemory", "limit of 150Mi"),
+    "two-ranks": (TWO_GPUS, "Stalled", "NotImplemented", "dataParallelSize"),
+    "no-hub": (
+        {"model": {"uri": "hf://acme/toy"}} | worker_env(HF_ENDPOINT="http://127.0.0.1:9"),
+        *("Reconciling", "DownloadFailed", "acme/toy"),
+    ),
+    "crash": (worker(command=["sh", "-c", "exit 3"]), "Reconciling", "WorkerCrashed", "exited with status 3"),
+    "no-claim": ({"model": {"uri": "pvc://absent/x"}}, "Reconciling", "ClaimMissing", "no claim absent"),
+    "no-secret": (
+        {"serving": {"apiKeySecretRef": {"name": "key"}}},
+        "Reconciling",
+        "ContainerConfigError",
+        '"key" not found',
+    ),
+    "no-volume": (SECRET_VOLUME, "Reconciling", "MountFailed", '"absent" not found'),
+    "no-image": ({"image": "localhost/absent:1"}, "Reconciling", "ImagePullFailed", "localhost/absent:1"),
+    "privileged": (
+        worker(securityContext={"runAsUser": 0}),
+        "Reconciling",
+        "ReplicaFailure",
+        "violates PodSecurity",
+    ),
+    "typo": (
+        {"podTemplate": {"spec": {"nodeSelecter": {}}}},
+        "Stalled",
+        "InvalidPodTemplate",
+        "nodeSelecter",
+    ),
+    "wrong-type": (
+        {"podTemplate": {"spec": {"hostNetwork": "no"}}},
+        "Stalled",
+        "InvalidPodTemplate",
+        "hostNetwork",
+    ),
+    "misnamed": (worker(name="main"), "Stalled", "InvalidPodTemplate", "image: Required value"),
+    "above-limit": (
+        {"resources": {"requests": {"cpu": 2}, "limits": {"cpu": 1}}},
+        *("Stalled", "ChildRejected", "less than or equal to cpu limit"),
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def troubled(cluster):
+    cut = (
+        shutil.copytree(TOY, cluster.folder.parent / "models/cut")
+        / "transformer/diffusion_pytorch_model.safetensors"
+    )
+    cut.write_bytes(cut.read_bytes()[:100_000])
+    cluster.script("chmod", "-R", "a+rX", cut.parents[1])
+    cluster.offer_gpus(1)
+    cluster.offer_gpus(2, "test.dev/two")
+    with opened(cluster) as space:
+        for name, (changes, *_) in CASES.items():
+            space.deploy(name, **changes)
+        yield space
+
+
+@pytest.mark.parametrize("name", reversed(CASES))
+def test_each_cause_is_named(troubled, name):
+    troubled.wait(name, *CASES[name][1:])
+    if name == "two-ranks":
+        (pod,) = troubled.workers(name).values()
+        assert pod["spec"]["containers"][0]["resources"]["limits"] == {"test.dev/two": "2"}
+        assert {"name": "shm", "emptyDir": {"medium": "Memory"}} in pod["spec"]["volumes"]
+    if name not in ("crash", "no-model", "no-image"):  # A crash loop costs the other tests their CPU.
+        troubled.api.delete(f"{RESOURCE.path(troubled.name)}/{name}")
+
+
+def test_a_failing_resource_stays_still_while_its_pod_restarts(troubled):
+    def restarts():
+        return sum(
+            pod["status"]["containerStatuses"][0]["restartCount"] for pod in troubled.find(POD, "crash")
+        )
+
+    troubled.edit("crash", **worker(command=["sh", "-c", "sleep 1; exit 4"]))
+    troubled.wait("crash", "Reconciling", "WorkerCrashed", "status 4", replicas=1)
+    names, before = ("crash", "no-model", "no-image"), restarts()
+    versions = [troubled.get(RESOURCE, name)["metadata"]["resourceVersion"] for name in names]
+    eventually(lambda: restarts() > before)
+    time.sleep(2)
+    assert [troubled.get(RESOURCE, name)["metadata"]["resourceVersion"] for name in names] == versions
+    assert troubled.events("no-model").count("ModelNotFound") == 1
+
+
+def test_an_unschedulable_pod_stalls_when_its_allowance_ends_and_recovers_with_a_node(space):
+    # The probe's own allowance is lengthened, since this one is shorter than a start.
+    patient = worker(startupProbe={"failureThreshold": 200})
+    space.deploy(
+        "a", accelerator={"resourceName": "test.dev/late"}, rollout={"startupTimeoutSeconds": 4}, **patient
+    )
+    space.wait("a", "Stalled", "Unschedulable", "Insufficient test.dev/late")
+    assert space.get(DEPLOYMENT, "a")["spec"]["progressDeadlineSeconds"] > 4
+    space.cluster.offer_gpus(1, "test.dev/late")
+    space.wait("a")
+
+
+def test_a_quota_that_rejects_the_pods_is_named(space):
+    space.create("resourcequotas", "none", spec={"hard": {"pods": "0"}})
+    space.deploy("a")
+    space.wait("a", "Reconciling", "ReplicaFailure", "quota: none")
+
+
+def test_a_deployment_that_is_not_ours_is_left_alone(space):
+    space.kubectl(f"create deployment a --replicas 0 --image {WORKER_IMAGE}")
+    theirs = space.get(DEPLOYMENT, "a")["spec"]
+    space.deploy("a", replicas=0)
+    space.wait("a", "Stalled", "NameConflict", "The Deployment a")
+    assert space.get(DEPLOYMENT, "a")["spec"] == theirs
+    assert space.get(SERVICE, "a") is None
+    space.kubectl("delete deployment a")
+    space.wait("a")

@@ -1,0 +1,130 @@
+"""Changes that replace workers: no request is lost, one commit is served, and upgrades go one at a time."""
+
+import itertools
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+
+from diffusion_operator.manifests.metadata import UPGRADING_LABEL
+from diffusion_operator.objects import DEPLOYMENT, JOB, POD
+from tests.cluster.harness import ADDRESS, WORKER_IMAGE, worker_env
+from tests.mock_hub import REPO, Hub, contents
+from tests.support import TOY, eventually
+
+
+def test_a_spec_change_and_an_eviction_lose_no_request(space):
+    # At this rate a step waits a quarter of a second for its weights, and uses little CPU.
+    space.deploy("a", replicas=2, accelerator={"linkRate": "10M"}, rollout={"drainSeconds": 5})
+    space.wait("a", readyReplicas=2)
+    url, stop = f"{space.url('a')}/v1/images/generations", threading.Event()
+    eventually(
+        lambda: space.cluster.run("curl", "-fsm2", f"{space.url('a')}/readyz", check=False).returncode == 0
+    )
+
+    def steadily():
+        with httpx.Client(trust_env=False, timeout=200) as client:  # It keeps its connection alive.
+            rounds = itertools.takewhile(lambda _: not stop.wait(0.5), itertools.count())
+            return [client.post(url, json={"prompt": "a", "size": "16x16"}).status_code for _ in rounds]
+
+    def slowly(address):
+        started, body = time.monotonic(), {"prompt": "a", "size": "16x16", "num_inference_steps": 130}
+        response = httpx.post(
+            f"http://{address}:8000/v1/images/generations", json=body, trust_env=False, timeout=200
+        )
+        return response.status_code, time.monotonic() - started > 30
+
+    with ThreadPoolExecutor() as pool:
+        clients = [pool.submit(steadily) for _ in range(3)]
+        try:
+            old = space.workers("a")
+            victim = next(iter(old.values()))
+            slow = pool.submit(slowly, victim["status"]["podIP"])
+            time.sleep(1)
+            name = victim["metadata"]["name"]
+            eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}}
+            space.api.post(f"{POD.path(space.name)}/{name}/eviction", json=eviction).raise_for_status()
+            eventually(lambda: name not in [worker["pod"] for worker in space.wait("a")["workers"]])
+            space.edit("a", offload={"pinMemory": False})
+            space.wait("a", readyReplicas=2)
+            eventually(lambda: len(space.find(POD, "a")) == 2)
+        finally:
+            stop.set()
+        assert slow.result() == (200, True)
+        assert [set(client.result()) for client in clients] == [{200}] * 3
+    assert not space.workers("a").keys() & old.keys()
+
+
+def test_a_gated_model_waits_for_its_token_and_stays_at_one_commit(space):
+    cache = space.cluster.folder.parent / "cache"
+    cache.mkdir()
+    cache.chmod(0o777)
+    space.claim("cache", cache)
+    with Hub(contents(TOY), ADDRESS) as hub:
+        hub.token, first = "hf_secret", hub.main
+        model = {"uri": f"hf://{REPO}", "tokenSecretRef": {"name": "hub"}, "cacheClaimName": "cache"}
+        space.deploy("a", model=model, rollout={"preflight": True}, **worker_env(HF_ENDPOINT=hub.url))
+        space.wait("a", "Reconciling", "ContainerConfigError", '"hub" not found')
+        space.create("secrets", "hub", stringData={"token": "hf_wrong"})
+        assert "hf_wrong" not in str(space.wait("a", "Stalled", "ModelAccessDenied", "gated"))
+        hub.publish(contents(TOY))
+        hub.hold = ("transformer/diffusion_pytorch_model.safetensors", 1_500_000)
+        space.cluster.patch(
+            f"/api/v1/namespaces/{space.name}/secrets/hub", {"stringData": {"token": hub.token}}
+        )
+        eventually(hub.held.is_set)
+        assert not space.find(JOB, "a")
+        hub.resume.set()
+        space.wait("a")
+
+        hub.status, hub.downloads = 503, []  # The second replica starts from the claim.
+        space.edit("a", replicas=2)
+        status = space.wait("a", readyReplicas=2)
+    assert [worker["revision"] for worker in status["workers"]] == [first] * 2
+    logs = space.kubectl("logs -l app.kubernetes.io/instance=a --tail=-1").stdout
+    assert hub.token not in str([status, logs, space.find(POD, "a")])
+
+
+def test_a_new_default_image_rolls_one_resource_at_a_time_and_halts_on_a_failure(space):
+    cluster, names = space.cluster, ("a", "b")
+    cluster.run(
+        "ctr", "-n", "k8s.io", "images", "tag", "--force", WORKER_IMAGE, "localhost/diffusion-worker:next"
+    )
+    for name in names:
+        space.deploy(name)
+
+    def tags():
+        pods = [space.get(DEPLOYMENT, name)["spec"]["template"]["spec"] for name in names]
+        return [pod["containers"][0]["image"].rpartition(":")[2] for pod in pods]
+
+    for name in names:
+        space.wait(name)
+    try:
+        cluster.helm("worker.image.tag=absent")
+        eventually(lambda: sorted(tags()) == ["absent", "dev"])
+        broken, spared = names if tags()[0] == "absent" else reversed(names)
+        space.wait(broken, "Reconciling", "ImagePullFailed")
+        space.wait(spared, "Ready", words="diffusion-worker:absent waits")
+        assert sorted(tags()) == ["absent", "dev"]
+
+        cluster.helm("worker.image.tag=next")
+        eventually(lambda: tags() == ["next", "next"])
+        assert space.get(DEPLOYMENT, broken)["status"].get("readyReplicas") == 1  # Before the other began.
+        space.wait(spared)
+        eventually(
+            lambda: all(
+                UPGRADING_LABEL not in found["metadata"]["labels"] for found in space.find(DEPLOYMENT)
+            )
+        )
+    finally:
+        space.close()
+        cluster.helm()
+
+
+def test_a_preflight_that_cannot_start_is_skipped_and_that_is_said(space):
+    unpinned = {"model": {"uri": f"hf://{REPO}"}, "rollout": {"preflight": True, "startupTimeoutSeconds": 3}}
+    space.deploy("a", replicas=0, podTemplate={"spec": {"nodeSelector": {"no": "node"}}}, **unpinned)
+    space.wait("a", "Ready", words="PreflightSkipped: The Job did not start within 3 seconds")
+    assert "PreflightSkipped" in space.events("a")
+    eventually(lambda: not space.find(JOB, "a"))

@@ -1,0 +1,99 @@
+"""Requests as each family takes them: sizes, frames, labels, first frames, and MP4s that ffprobe reads."""
+
+import io
+import json
+import subprocess
+
+import av
+import numpy as np
+import pytest
+
+from diffusion_worker.runtime.messages import RequestError
+from diffusion_worker.serving import media
+from diffusion_worker.serving.arguments import job_for
+from diffusion_worker.serving.schemas import ImageRequest, VideoRequest
+from tests import zoo
+from tests.support import levels_apart, tool
+from tests.worker.harness import BOTH, PHOTO, load_plain, plain, spec_for, started
+from tests.worker.process import launched
+
+REQUEST = {"prompt": zoo.PROMPT, "size": "32x32", "num_inference_steps": 3, "seed": 7}
+
+
+def probe(mp4, tmp_path):
+    (tmp_path / "a.mp4").write_bytes(mp4)
+    command = [
+        tool("ffprobe"),
+        "-v",
+        "error",
+        "-count_frames",
+        "-show_streams",
+        "-of",
+        "json",
+        tmp_path / "a.mp4",
+    ]
+    (stream,) = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)["streams"]
+    return tuple(stream[key] for key in ("codec_name", "width", "height", "nb_read_frames", "avg_frame_rate"))
+
+
+@pytest.mark.parametrize("family", zoo.FAMILIES)
+def test_a_request_gives_the_plain_output_and_an_odd_size_is_refused(family, saved, tmp_path):
+    folder, arguments = saved(family), zoo.FAMILIES[family].arguments
+    video, images = "num_frames" in arguments, {"image": PHOTO} if family == "wan-i2v" else {}
+    fields = REQUEST | ({"num_frames": 9} if video else {"prompt": "goldfish"} if family == "dit" else {})
+    with started(folder, offload=BOTH) as session:
+
+        def job(images=images, **changes):
+            request = (VideoRequest if video else ImageRequest)(**fields | changes)
+            return job_for(request, images, spec_for(folder), session.abilities)
+
+        pixels = session.runner.run(job())
+        assert levels_apart(pixels.astype(int), plain(load_plain(folder), arguments | images)) <= 1
+        with pytest.raises(RequestError, match="size 33x32 cannot be made"):
+            job(size="33x32")
+        if video:
+            with pytest.raises(RequestError, match="Try 9"):
+                job(num_frames=10)
+            assert ("edit" in session.abilities.tasks) == (family in ("wan-i2v", "ltx-video"))
+            assert probe(media.encode_video(pixels, 8), tmp_path) == ("h264", 32, 32, "9", "8/1")
+        if family == "wan-i2v":
+            with pytest.raises(RequestError, match="input_reference is required"):
+                job(images={})
+        if family == "dit":
+            with pytest.raises(RequestError, match="class number below 1000"):
+                job(prompt="1000")
+
+
+def test_the_video_route_takes_json_and_vllm_omnis_form(saved, tmp_path):
+    spec = {
+        "model": {"uri": f"file://{saved('ltx-video')}"},
+        "accelerator": {"type": "emulated"},
+        "offload": BOTH,
+    }
+    form = {
+        "prompt": zoo.PROMPT,
+        "width": 32,
+        "height": 64,
+        "num_frames": 5,
+        "num_inference_steps": 2,
+        "guidance_scale": 2.5,
+    }
+    upload = io.BytesIO()
+    PHOTO.save(upload, "JPEG")
+    with launched(tmp_path, spec | {"serving": {"defaults": {"fps": 12}}}) as worker:
+        post = worker.ready().http.post
+        from_json = post("/v1/videos/sync", json=REQUEST | {"num_frames": 9})
+        from_form = post(
+            "/v1/videos/sync", data=form | {"fps": 24}, files={"input_reference": upload.getvalue()}
+        )
+        by_url = post("/v1/videos/sync", json=REQUEST | {"input_reference": "http://127.0.0.1:9/a.png"})
+        assert "Use /v1/videos/sync" in worker.draw().text
+    assert (from_json.headers["Content-Type"], from_json.headers["X-Seed"]) == ("video/mp4", "7")
+    frames = np.stack(
+        [f.to_ndarray(format="gray") for f in av.open(io.BytesIO(from_json.content)).decode(video=0)]
+    )
+    expected = plain(load_plain(saved("ltx-video")), zoo.VIDEO) @ [0.299, 0.587, 0.114]
+    assert np.corrcoef(frames.ravel(), expected.ravel())[0, 1] > 0.9  # The codec is lossy.
+    assert (by_url.status_code, by_url.json()["error"]["param"]) == (400, "input_reference")
+    assert probe(from_json.content, tmp_path) == ("h264", 32, 32, "9", "12/1")
+    assert probe(from_form.content, tmp_path) == ("h264", 32, 64, "5", "24/1")
