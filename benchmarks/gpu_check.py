@@ -7,9 +7,12 @@ It runs the engine's tests on the device, times a Flux-shaped model, and writes 
 import argparse
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -31,12 +34,17 @@ def run_tests(accelerator: str) -> dict[str, Any]:
     files = [f"tests/worker/test_{name}.py" for name in ("platforms", "engine", "ordering", "zoo")]
     # TF32 convolutions differ from run to run by more than the tests allow.
     env = os.environ | {"NVIDIA_TF32_OVERRIDE": "0", "OMP_NUM_THREADS": "1"}
-    try:
-        code = subprocess.run(
-            [sys.executable, "-m", "pytest", *options, *files], cwd=ROOT, env=env, timeout=_TEST_SECONDS
-        ).returncode
-    except subprocess.TimeoutExpired:
-        code = None
+    if find_spec("xdist") and (workers := min(4, len(os.sched_getaffinity(0)) // 2)) > 1:
+        options.append(f"--numprocesses={workers}")
+    code = None
+    with subprocess.Popen([sys.executable, "-m", "pytest", *options, *files], cwd=ROOT, env=env) as tests:
+        try:
+            code = tests.wait(_TEST_SECONDS)
+        except subprocess.TimeoutExpired:
+            tests.send_signal(signal.SIGINT)  # So that it prints the failures that it has.
+            with suppress(subprocess.TimeoutExpired):
+                tests.wait(20)
+            tests.kill()
     return {"passed": code == 0, "timedOut": code is None, "seconds": time.monotonic() - started}
 
 

@@ -1,6 +1,6 @@
 """Trains the demo's model: a tiny FluxPipeline that draws coloured shapes. `python -m dev.train_toy FOLDER`
 
-It is seeded, needs no download, and takes about a quarter of an hour on one CPU core.
+It is seeded, needs no download, and takes about twenty minutes on one CPU core.
 """
 
 import math

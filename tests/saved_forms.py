@@ -43,7 +43,8 @@ ACCEPTED = {
     "typed list": (_listed("DiffusionDeploymentList", "offload.diffusion.dev/v1alpha1"), [{}]),
     "json": (JSON, [{}]),
     "json in utf-16": (JSON.encode("utf-16"), [{}]),
-    "json stream": (f"{JSON}\n{JSON}\n---\n{PLAIN}", [{}, {}, {}]),
+    "json stream": (f"{JSON}\n{JSON}\n", [{}, {}]),
+    "json and yaml": (f"{JSON}\n---\n{JSON}\n---\n{PLAIN}", [{}, {}, {}]),
     "json with a trailing comma": (JSON[:-1] + ",}", [{}]),
     "json escapes": (
         JSON.replace('"name": "a"', r'"name": "a", "annotations": {"a\/b": "\ud83d\ude00 \\ud83d"}'),
@@ -89,6 +90,7 @@ REFUSED = {
     "circular alias": (_with("cache: &c {backend: *c}"), "InvalidManifest", 7),
     "infinity": (_with("replicas: .inf"), "InvalidManifest", 7),
     "text after a separator": (f"{PLAIN}--- {{}}\n", "InvalidManifest", 7),
+    "yaml after a json stream": (f"{JSON}\n{JSON}\n---\n{PLAIN}", "InvalidManifest", 25),
     "json array": (f"[{JSON}]", "InvalidManifest", 1),
     "no kind": ("# a\na: 1\n", "InvalidManifest", 2),
     "wrong version": (PLAIN.replace("v1alpha1", "v1"), "InvalidField", 1),

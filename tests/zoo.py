@@ -264,9 +264,9 @@ def hunyuan_video():
 
 def dit():
     transformer = d.DiTTransformer2DModel(sample_size=16, num_layers=LAYERS, out_channels=8, **heads())
-    return d.DiTPipeline(
-        transformer, vae(), d.DDIMScheduler(), {0: "tench", 1: "goldfish, Carassius auratus"}
-    )
+    pipeline = d.DiTPipeline(transformer, vae(), d.DDIMScheduler())
+    pipeline.register_to_config(id2label={0: "tench", 1: "goldfish, Carassius auratus"})
+    return pipeline
 
 
 def sdxl():

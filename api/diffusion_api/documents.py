@@ -89,7 +89,7 @@ def plain_scalar(text: str) -> Any:
 
 def _split(text: str) -> Iterator[tuple[str, int]]:
     """Cut a stream into documents: JSON objects one after another, then YAML between `---` lines."""
-    line, start = 1, 0
+    line, start, objects = 1, 0, 0
     while opening := re.compile(r"\s*\{").match(text, start):
         try:
             _, end = json.JSONDecoder().raw_decode(text, opening.end() - 1)
@@ -99,7 +99,11 @@ def _split(text: str) -> Iterator[tuple[str, int]]:
         piece = text[opening.end() - 1 : end]
         # YAML reads all of JSON but its escaped surrogate pairs.
         yield _SURROGATES.sub(lambda m: json.loads(f'"{m[1]}"') if m[1] else m[0], piece), line
-        line, start = line + piece.count("\n"), end
+        line, start, objects = line + piece.count("\n"), end, objects + 1
+    if objects > 1 and text[start:].strip():
+        raise Unreadable(
+            line + 1, "after two JSON objects, only JSON may follow. Put '---' between them all."
+        )
     parts = re.split("(?m)^---(.*)", text[start:])
     for piece, tail in zip(parts[::2], [*parts[1::2], ""], strict=True):
         if piece.strip():

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from kubernetes.aio import client, config
 
-from diffusion_operator.objects import Key, Kind, Object
+from diffusion_operator.objects import LEASE, Key, Kind, Object
 
 FIELD_MANAGER = "diffusion-operator"
 _TIMEOUT = 20.0
@@ -36,6 +36,7 @@ async def load_configuration() -> Any:
 class Kube:
     def __init__(self, configuration: Any) -> None:
         self._client = client.ApiClient(configuration)
+        self.writes = 0  # Other than to the Lease.
 
     async def __aenter__(self) -> Self:
         return self
@@ -102,6 +103,7 @@ class Kube:
     ) -> Object:
         if method in ("POST", "PUT", "PATCH"):
             query["fieldManager"] = FIELD_MANAGER
+        self.writes += method != "GET" and not path.startswith(f"/apis/{LEASE.api_version}/")
         _, url, headers, _, _ = await self._client.param_serialize(
             method,
             path,

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
-from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from diffusion_api.status import Status
@@ -13,7 +13,9 @@ PREFIX = "diffusion_operator"
 
 
 class Metrics:
-    def __init__(self, statuses: Mapping[Key, Status], queue_depth: Callable[[], int]) -> None:
+    def __init__(
+        self, statuses: Mapping[Key, Status], queue_depth: Callable[[], int], writes: Callable[[], int]
+    ) -> None:
         self.registry = registry = CollectorRegistry()
         self.leader = Gauge(f"{PREFIX}_leader", "1 while this replica holds the Lease.", registry=registry)
         self.errors = Counter(f"{PREFIX}_reconcile_errors", "Passes that failed.", registry=registry)
@@ -22,12 +24,12 @@ class Metrics:
             queue_depth
         )
         ProcessCollector(registry=registry)
-        registry.register(_Resources(statuses))
+        registry.register(_State(statuses, writes))
 
 
-class _Resources(Collector):
-    def __init__(self, statuses: Mapping[Key, Status]) -> None:
-        self._statuses = statuses
+class _State(Collector):
+    def __init__(self, statuses: Mapping[Key, Status], writes: Callable[[], int]) -> None:
+        self._statuses, self._writes = statuses, writes
 
     def collect(self) -> Iterator[Metric]:
         def family(name: str, text: str, *labels: str) -> GaugeMetricFamily:
@@ -43,3 +45,6 @@ class _Resources(Collector):
             for group in status.fallback_reasons:
                 fallbacks.add_metric([*key, group.reason, group.component or ""], group.pods)
         yield from (conditions, ready, fallbacks)
+        yield CounterMetricFamily(
+            f"{PREFIX}_writes", "Writes to the API server, the Lease aside.", self._writes()
+        )

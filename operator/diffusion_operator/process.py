@@ -43,7 +43,7 @@ class Operator:
         self._scopes: Sequence[str | None] = settings.namespaces or [None]
         self._statuses: dict[Key, Status] = {}
         self._queue, self._pods = WorkQueue(), PodReader(kube, http)
-        self.metrics = Metrics(self._statuses, self._queue.__len__)
+        self.metrics = Metrics(self._statuses, self._queue.__len__, lambda: kube.writes)
         upgrades = Upgrades(kube, settings.worker_image, self._scopes, self._queue.add)
         self._reconcile = Reconciler(kube, self._pods, upgrades, self._statuses)
 

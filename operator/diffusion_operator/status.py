@@ -146,7 +146,10 @@ def _progress(obstacle: Obstacle | None, seen: Observation) -> dict[str, tuple[T
             "Stalled": calm,
         }
     finding = obstacle.finding
-    code, message = finding.reason, " ".join(filter(None, [finding.message, finding.hint, notes]))
+    code, message = (
+        finding.reason,
+        " ".join(filter(None, [finding.message or finding.reason, finding.hint, notes])),
+    )
     return {
         "Ready": ("False", code, message),
         "Reconciling": ("False" if obstacle.stalled else "True", code, message),

@@ -61,8 +61,8 @@ class Cluster:
     def kubectl(self, words, **options):
         return self.run("kubectl", *words.split(), **options)
 
-    def helm(self, *settings, helm="helm"):
-        release = ["diffusion-operator", CHART, "--namespace", SYSTEM, "--values", "dev/values.yaml"]
+    def helm(self, *settings, helm="helm", chart=CHART):
+        release = ["diffusion-operator", chart, "--namespace", SYSTEM, "--values", "dev/values.yaml"]
         flags = [f"--set={setting}" for setting in settings]
         self.run(helm, "upgrade", "--install", *release, "--create-namespace", "--wait", *flags)
 

@@ -20,9 +20,18 @@ from tests.specs import CASES, FURTHER_CASES, MODEL, resource
 from tests.support import eventually, tool
 
 
+def as_kubectl_sends(spec):
+    """Without null fields, and with 2.0 as 2."""
+    return json.loads(
+        json.dumps(spec),
+        object_hook=lambda fields: {key: value for key, value in fields.items() if value is not None},
+        parse_float=lambda text: int(float(text)) if float(text).is_integer() else float(text),
+    )
+
+
 def submit(api, spec):
     query = {"dryRun": "All", "fieldValidation": "Strict"}
-    response = api.post(RESOURCE.path("default"), params=query, json=resource("a", spec))
+    response = api.post(RESOURCE.path("default"), params=query, json=resource("a", as_kubectl_sends(spec)))
     assert response.status_code in (201, 400, 422), response.text
     return response
 
@@ -45,7 +54,7 @@ def test_generated_specs_get_the_same_verdict_and_rules_as_in_python(cluster):
     outcomes, messages = Counter(), {rule.message for rule in RULES}
     for seed in range(1500):
         spec = generate(seed)
-        verdict, response = judge(spec, Spec), submit(cluster.api, _without_unknown_nulls(spec))
+        verdict, response = judge(spec, Spec), submit(cluster.api, spec)
         assert response.is_success == (not verdict.problems), (seed, verdict.problems, response.text)
         ours = {problem.message for problem in verdict.problems}
         if response.is_success:
@@ -55,15 +64,6 @@ def test_generated_specs_get_the_same_verdict_and_rules_as_in_python(cluster):
         outcomes.update(["valid"] if response.is_success else ours if ours <= messages else ["shape"])
     assert min(outcomes["valid"], outcomes["shape"]) > 150
     assert set(outcomes) >= {rule.message for rule in RULES if not rule.text}
-
-
-def _without_unknown_nulls(spec):
-    """kubectl drops null fields before it sends them."""
-    return (
-        {k: _without_unknown_nulls(v) for k, v in spec.items() if v is not None}
-        if isinstance(spec, dict)
-        else spec
-    )
 
 
 def test_saved_forms_get_kubectls_verdict(cluster, tmp_path):

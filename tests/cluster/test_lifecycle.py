@@ -1,21 +1,21 @@
 """One serving resource through what platform teams do to it. Each test leaves it Ready for the next."""
 
-import copy
 import json
+import shutil
 import time
 
 import httpx
 import pytest
+import yaml
 
 from diffusion_api import crd
 from diffusion_operator.objects import BUDGET, DEPLOYMENT, JOB, POD, RESOURCE, SERVICE, Kind
 from tests.cluster.conftest import opened
-from tests.cluster.harness import GPU, SYSTEM, WORKER_IMAGE
+from tests.cluster.harness import CHART, GPU, SYSTEM, WORKER_IMAGE
 from tests.specs import GATHER, resource
 from tests.support import eventually
 
 NAME = "n" * 63
-CRD = f"/apis/apiextensions.k8s.io/v1/customresourcedefinitions/{crd.definition()['metadata']['name']}"
 SIDECAR = {
     "name": "helper",
     "image": WORKER_IMAGE,
@@ -103,12 +103,14 @@ def test_a_failed_preflight_leaves_the_old_worker_serving(live):
     eventually(lambda: not live.find(JOB, NAME))
 
 
-def test_an_invalid_spec_that_an_older_crd_admits_stalls_and_recovers(live):
-    before, older = live.workers(NAME).keys(), copy.deepcopy(crd.definition()["spec"]["versions"])
-    fields = older[0]["schema"]["openAPIV3Schema"]["properties"]["spec"]
+def test_an_invalid_spec_that_an_older_crd_admits_stalls_and_recovers(live, tmp_path):
+    before, older = live.workers(NAME).keys(), crd.definition()
+    fields = older["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["spec"]
     del fields["x-kubernetes-validations"], fields["properties"]["attentionBackend"]
+    chart = shutil.copytree(CHART, tmp_path / "chart")
+    (chart / "templates/crd.yaml").write_text(yaml.safe_dump(older))
     conflict = {"offload": GATHER, "parallel": {"dataParallelSize": 2}, "cache": {"backend": "cache_dit"}}
-    live.cluster.patch(CRD + "?fieldManager=helm", {"spec": {"versions": older}})
+    live.cluster.helm(chart=chart)
     try:
         eventually(lambda: live.edit(NAME, **conflict) or True)
         status = live.wait(NAME, "Stalled", "AllGatherCacheConflict", "rank-local", readyReplicas=1)

@@ -59,6 +59,9 @@ def test_a_request_gives_the_plain_output_and_an_odd_size_is_refused(family, sav
         if family == "wan-i2v":
             with pytest.raises(RequestError, match="input_reference is required"):
                 job(images={})
+        if family == "z-image":
+            with pytest.raises(RequestError, match="no side may be above 2048"):
+                job(size="2052x32")
         if family == "dit":
             with pytest.raises(RequestError, match="class number below 1000"):
                 job(prompt="1000")

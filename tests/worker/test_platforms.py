@@ -29,7 +29,9 @@ def test_pinned_memory_is_of_exact_size_in_chunks_and_copies_whole(accelerator, 
         chunks, target = platform.pinned(size, undo), platform.allocate(size)
         sizes = [len(chunk) for chunk in chunks]
         assert sum(sizes) == size
-        assert platform.device.type == "cpu" or all(chunk.is_pinned() for chunk in chunks)
+        assert platform.device.type == "cpu" or all(
+            torch.from_numpy(chunk.numpy()).is_pinned() for chunk in chunks
+        )
         platform.check()
         for chunk, part, values in zip(chunks, target.split(sizes), expected.split(sizes), strict=True):
             stream.copy(part, chunk.copy_(values))
@@ -128,7 +130,7 @@ def test_the_cuda_platform_drives_torchs_module_as_the_engine_needs(monkeypatch,
         registered.update({} if status else {address: size})
         return status
 
-    def stream(*_):
+    def stream(*_, **__):
         return SimpleNamespace(
             **dict.fromkeys(("wait_event", "record_event", "synchronize"), lambda *_: None)
         )

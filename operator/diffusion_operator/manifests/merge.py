@@ -23,6 +23,8 @@ def merge(ours: Any, theirs: Any, path: str = "podTemplate") -> Any:
     if isinstance(ours, dict):
         _require(isinstance(theirs, dict), path, "must be a mapping")
         return ours | {key: merge(ours.get(key), value, f"{path}.{key}") for key, value in theirs.items()}
+    if ours is None and field in (*_LIST_KEYS, "affinity"):  # Checked too, since the preflight reads them.
+        return merge({} if field == "affinity" else [], theirs, path)
     if not isinstance(ours, list):
         return theirs
     _require(isinstance(theirs, list), path, "must be a list")

@@ -1,6 +1,6 @@
 """NVIDIA and AMD GPUs. torch drives both as `cuda`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 
 import torch
@@ -17,6 +17,7 @@ class Cuda(TorchDevice):
     attention_backends = _GPU_ATTENTION | {"_native_cudnn", "_flash_3", "sage", "sage_varlen", "xformers"}
     collective_backend = "nccl"
     visible_devices_variable = "CUDA_VISIBLE_DEVICES"
+    event_options: Mapping[str, bool] = {"blocking": True}  # Otherwise the feeder spins while it waits.
 
     def build_problem(self) -> str | None:
         return None if torch.version.cuda else "this torch was built without CUDA"

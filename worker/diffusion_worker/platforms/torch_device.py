@@ -3,7 +3,7 @@
 import importlib
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
@@ -32,6 +32,8 @@ class DeviceStream:
         self._stream.record_event(event)
 
     def copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
+        # A new thread is on device 0, and leaving the block below would open a context there.
+        self._module.set_device(target.device)
         with self._module.stream(self._stream):
             target.copy_(source, non_blocking=True)
 
@@ -42,6 +44,7 @@ class DeviceStream:
 class TorchDevice(Platform):
     device_type: str
     package: str | None = None  # What must be imported before torch knows the device.
+    event_options: Mapping[str, bool] = {}
 
     def __init__(self, index: int = 0) -> None:
         super().__init__(index)
@@ -83,7 +86,7 @@ class TorchDevice(Platform):
         return DeviceStream(self.module, self.module.Stream(self.device))
 
     def event(self) -> Event:
-        event = self.module.Event()
+        event = self.module.Event(**self.event_options)
         self.compute.record(event)  # The driver's event is made at the first record.
         return event  # type: ignore[no-any-return]
 

@@ -12,6 +12,7 @@ from diffusers.pipelines import auto_pipeline
 from diffusion_worker.runtime.messages import Abilities, Parameter, Task
 
 _PLAIN = (bool, int, float, str)
+_TOKEN_PADDING = 32
 
 
 def parameters(pipeline: Any) -> dict[str, Parameter]:
@@ -78,7 +79,7 @@ def _sharing(sibling: Any, pipeline: Any) -> Any:
 
 def size_step(pipeline: Any, dits: Iterable[Any]) -> int:
     """The pixels of one patch, which a width or height must be a multiple of."""
-    patches = [_first(dit.config, "patch_size", "spatial_patch_size") for dit in dits]
+    patches = [_first(dit.config, "patch_size", "spatial_patch_size", "all_patch_size") for dit in dits]
     patch = max((p[-1] if isinstance(p, list | tuple) else p for p in patches), default=1)
     processor = _first(pipeline, "image_processor", "video_processor")
     return int(
@@ -110,12 +111,17 @@ def describe(
         default_size = (side * latent_scale(pipeline),) * 2
     # Where real guidance has an argument of its own, guidance_scale only feeds a distilled embedding.
     embeds = any(dit.config.get("guidance_embeds", True) for dit in dits)
+    # Some models index rotary tables of fixed lengths (text, rows, columns). On a GPU, an index past the
+    # end is an assertion that ruins the context.
+    tables = next((dit.config["axes_lens"] for dit in dits if dit.config.get("axes_lens")), None)
     return Abilities(
         video="num_frames" in declared,
         tasks={task: parameters(runner) for task, runner in tasks.items()},
         size_step=size_step(pipeline, dits),
         frame_step=frame_step(pipeline),
         default_size=default_size,
+        largest_side=min(tables[1:]) * size_step(pipeline, dits) if tables else None,
+        most_tokens=tables[0] - _TOKEN_PADDING if tables else None,
         ignores_guidance="true_cfg_scale" in declared and not embeds,
         classes=max((dit.config.get("num_embeds_ada_norm") or 0 for dit in dits), default=0),
         labels=dict(getattr(pipeline, "labels", {})),

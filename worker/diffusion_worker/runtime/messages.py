@@ -27,6 +27,8 @@ class Abilities:
     size_step: int
     frame_step: int
     default_size: tuple[int, int] | None
+    largest_side: int | None
+    most_tokens: int | None
     ignores_guidance: bool
     classes: int  # Of a class-conditional model, as are the labels.
     labels: Mapping[str, int]

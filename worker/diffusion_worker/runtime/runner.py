@@ -40,6 +40,7 @@ class Runner:
             getattr(model, "peft_config", None) for model in pipeline.components.values()
         )
         self._tasks: dict[Task, Any] = {}
+        self._drawing_on_device: set[Any] = set()
         for dit in dits:  # Not every pipeline has a callback for steps, but each calls its DiT.
             wrap(dit, "forward", self._stepping, undo)
 
@@ -92,7 +93,8 @@ class Runner:
 
     def _call(self, pipeline: Any, job: Job) -> NDArray[Any]:
         pipeline.set_progress_bar_config(disable=True)
-        generator = torch.Generator("cpu").manual_seed(job.seed)
+        generator = torch.Generator(self._platform.device if pipeline in self._drawing_on_device else "cpu")
+        generator.manual_seed(job.seed)
         try:
             if self._has_loras:
                 adapt.choose_lora(self.pipeline, job.lora)
@@ -133,6 +135,8 @@ class Runner:
             return True
         try:
             self._try(sibling, task, small)
+        except torch.OutOfMemoryError:
+            raise
         except Exception as error:
             log.info("The model takes no input_reference: %s", describe(error))
             return False
@@ -154,7 +158,14 @@ class Runner:
         if task == "inpaint":
             wanted["mask_image"] = Image.new("L", wanted["image"].size, "white")
         declared = abilities.parameters(pipeline)
-        return self._call(pipeline, Job(task, {k: v for k, v in wanted.items() if k in declared}, seed=0))
+        job = Job(task, {name: value for name, value in wanted.items() if name in declared}, seed=0)
+        try:
+            return self._call(pipeline, job)
+        except RuntimeError as error:
+            if "device type for generator" not in str(error):
+                raise
+        self._drawing_on_device.add(pipeline)  # A few pipelines cannot use a CPU generator on a GPU.
+        return self._call(pipeline, job)
 
 
 def _blaming_the_request(check_inputs: Method) -> Method:

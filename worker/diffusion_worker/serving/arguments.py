@@ -99,6 +99,10 @@ def _arguments(
     defaults, limits = serving.defaults, serving.limits
     extra = dict(request.extra_params)
     arguments = {name: _extra(name, value, declared, limits) for name, value in extra.items()}
+    if abilities.most_tokens:
+        _within(
+            "extra_params.max_sequence_length", extra.get("max_sequence_length", 0), abilities.most_tokens
+        )
     scheduled = "sigmas" in extra or "timesteps" in extra
     if scheduled and request.num_inference_steps not in (
         None,
@@ -204,6 +208,8 @@ def _check_size(size: tuple[int, int], limits: Limits, abilities: Abilities, dec
     asked, step = f"{size[0]}x{size[1]}", abilities.size_step
     if math.prod(size) > limits.max_pixels:
         raise _refuse("size", f"{asked} is above this deployment's limit of {limits.max_pixels} pixels.")
+    if abilities.largest_side and max(size) > abilities.largest_side:
+        raise _refuse("size", f"{asked} cannot be made: no side may be above {abilities.largest_side}.")
     if "width" not in declared and "image" not in declared and (only := abilities.default_size):
         if size != only:
             raise _refuse("size", f"{asked} cannot be made: this model makes only {only[0]}x{only[1]}.")
@@ -243,8 +249,9 @@ def _extra(name: str, value: Any, declared: Parameters, limits: Limits) -> Any:
         )
     if not _kinds_of(value) & kinds(name):
         raise _refuse(param, f"must be {' or '.join(sorted(kinds(name)))}.")
-    if isinstance(value, list | str):
-        _within(f"{param}'s length", len(value), limits.max_steps if isinstance(value, list) else _MOST_TEXT)
+    longest = limits.max_steps if isinstance(value, list) else _MOST_TEXT
+    if isinstance(value, list | str) and len(value) > longest:
+        raise _refuse(param, f"is longer than this deployment's limit of {longest}.")
     if isinstance(value, str) and re.search("[\ud800-\udfff]", value):
         raise _refuse(param, "is not valid Unicode.")
     if re.search("length|tokens", name) and type(value) is int and value < 1:

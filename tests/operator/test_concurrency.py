@@ -1,0 +1,102 @@
+"""The work queue and the Lease."""
+
+import asyncio
+import copy
+from contextlib import asynccontextmanager
+
+import pytest
+
+from diffusion_operator.kube import ApiError
+from diffusion_operator.lease import Lease, LeaseLost
+from diffusion_operator.objects import Key
+from diffusion_operator.workqueue import WorkQueue
+
+A, B = Key("n", "a"), Key("n", "b")
+
+
+@asynccontextmanager
+async def working(handle):
+    queue = WorkQueue(first_backoff=0.01)
+    tasks = [asyncio.create_task(queue.work(handle)) for _ in range(3)]
+    async with asyncio.timeout(20):
+        yield queue
+    for task in tasks:
+        task.cancel()
+
+
+async def test_a_key_never_runs_twice_at_once_reruns_once_and_holds_no_other_up():
+    started, release = asyncio.Queue(), asyncio.Event()
+
+    async def handle(key):
+        started.put_nowait(key)
+        if key == A:
+            await release.wait()
+
+    async with working(handle) as queue:
+        queue.add(A)
+        assert await started.get() == A
+        for key in (A, A, A, B):
+            queue.add(key)
+        assert await started.get() == B
+        assert started.empty()
+        release.set()
+        assert await started.get() == A
+        await asyncio.sleep(0.05)
+        assert started.empty()
+
+
+async def test_a_failing_key_backs_off_and_a_pass_can_ask_to_run_again():
+    times, done = [], asyncio.Event()
+
+    async def handle(key):
+        times.append(asyncio.get_running_loop().time())
+        if len(times) < 5:
+            raise RuntimeError
+        return 0.01 if len(times) == 5 else done.set()
+
+    async with working(handle) as queue:
+        queue.add(A)
+        await done.wait()
+    assert len(times) == 6
+    assert times[4] - times[3] >= 0.079
+
+
+class Leases:
+    """The API server's part: one object, with compare-and-swap. It can be made to hang or to refuse."""
+
+    def __init__(self):
+        self.stored, self.fault = None, None
+
+    async def get(self, kind, key):
+        if self.fault == "hang":
+            await asyncio.Event().wait()
+        if self.fault:
+            raise ConnectionError
+        return copy.deepcopy(self.stored)
+
+    async def create(self, kind, namespace, lease):
+        self.stored = lease | {"version": 0}
+
+    async def replace(self, kind, key, lease):
+        if lease["version"] != self.stored["version"]:
+            raise ApiError(409, "changed")
+        self.stored = lease | {"version": lease["version"] + 1}
+
+
+@pytest.mark.parametrize("fault", ["hang", "refuse"])
+async def test_a_leader_that_cannot_renew_stops_before_a_standby_starts(fault):
+    api = Leases()
+    cut_off = copy.copy(api)
+    cut_off.fault = fault
+    leader, standby = Lease(api, A, "one", duration=2), Lease(api, A, "two", duration=2)
+    await leader.acquire()
+    holding, waiting = asyncio.create_task(leader.hold()), asyncio.create_task(standby.acquire())
+    await asyncio.sleep(2.5)
+    assert not waiting.done()
+    leader._kube = cut_off
+    with pytest.raises(LeaseLost):
+        await holding
+    assert not waiting.done()
+    await waiting
+    await leader.release()
+    assert api.stored["spec"]["holderIdentity"] == "two"

@@ -1,0 +1,238 @@
+"""From pods and reports to conditions, in the states that a test cluster cannot easily be put in."""
+
+import asyncio
+import json
+
+import aiohttp
+import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestServer
+
+from diffusion_api.report import Finding, Report
+from diffusion_api.spec import Spec
+from diffusion_api.status import MOST_FALLBACKS, MOST_WORKERS
+from diffusion_operator import events, preflight
+from diffusion_operator.diagnosis import PodView
+from diffusion_operator.manifests import job as jobs
+from diffusion_operator.manifests.metadata import TEMPLATE_HASH
+from diffusion_operator.manifests.workload import Release
+from diffusion_operator.objects import timestamp
+from diffusion_operator.pods import PodReader
+from diffusion_operator.status import Observation, derive, next_deadline
+from tests.specs import MODEL
+from tests.support import conditions
+
+NOW = 1_000_000
+RESOURCE = {"metadata": {"name": "a", "namespace": "b", "uid": "1", "generation": 1}}
+DEPLOYMENT = {"spec": {"template": {"metadata": {"annotations": {TEMPLATE_HASH: "new"}}}}}
+CAST = Finding(reason="DtypeMismatch", component="transformer", message="m", hint="h")
+NOT_FOUND = Report(
+    stage="Loading", error=Finding(reason="ModelNotFound", message="gone."), fallback_reasons=[]
+)
+
+
+def report(stage="Serving", *fallbacks, **fields):
+    return Report(stage=stage, fallback_reasons=list(fallbacks), **fields)
+
+
+def view(
+    name="p", says=None, ready=False, template="new", age=10, state=None, last=None, phase="Running", **status
+):
+    container = {
+        "name": "worker",
+        "ready": ready,
+        "state": state or {"running": {"startedAt": ""}},
+        "restartCount": int(bool(last)),
+    }
+    pod = {
+        "metadata": {
+            "name": name,
+            "annotations": {TEMPLATE_HASH: template},
+            "labels": {"batch.kubernetes.io/controller-uid": "j"},
+        },
+        "spec": {"containers": [{"name": "worker", "resources": {"limits": {"memory": "8Gi"}}}]},
+        "status": {
+            "phase": phase,
+            "conditions": [
+                {"type": "Ready", "status": str(ready), "lastTransitionTime": timestamp(NOW - age)}
+            ],
+            "containerStatuses": [container | {"lastState": last or {}}],
+        }
+        | status,
+    }
+    return PodView(pod, says)
+
+
+def ended(words, reason="Error", code=1, ago=5):
+    message = words.to_json().decode() if isinstance(words, Report) else words
+    return {
+        "terminated": {
+            "exitCode": code,
+            "reason": reason,
+            "message": message,
+            "finishedAt": timestamp(NOW - ago),
+        }
+    }
+
+
+def observe(*pods, replicas=1, resource=RESOURCE):
+    return Observation(resource, None, replicas, 100, DEPLOYMENT, pods)
+
+
+def summary(*pods, **options):
+    found = conditions(derive(observe(*pods, **options), NOW).plain(), 1)
+    (state,) = (kind for kind in ("Ready", "Reconciling", "Stalled") if found[kind]["status"] == "True")
+    return f"{state} {found[state]['reason']}: {found[state]['message']}"
+
+
+@pytest.mark.parametrize(
+    ("pods", "expected"),
+    [
+        ([], "Reconciling RollingOut"),
+        ([view(ready=True, template="old")], "Reconciling RollingOut"),
+        ([view(ready=True), view(ready=True, template="old")], "Reconciling RollingOut"),
+        ([view(ready=True), view(phase="Failed")], "Ready RolledOut"),
+        (
+            [view(says=report("Fetching", percent=43))],
+            "Reconciling Starting: A worker is at the stage Fetching (40%).",
+        ),
+        ([view(says=report("Loading"), age=100)], "Stalled Starting"),
+        ([view(last=ended(NOT_FOUND), template="old"), view()], "Reconciling Starting"),
+        ([view(last=ended(NOT_FOUND), says=report("Loading"))], "Stalled ModelNotFound: gone."),
+        ([view(last=ended(NOT_FOUND), says=report("WarmingUp"))], "Reconciling Starting"),
+        ([view(last=ended(NOT_FOUND, ago=5000))], "Reconciling Starting"),
+        (
+            [view(state=ended(report("Loading", host_bytes=24 * 2**30), "OOMKilled", 137))],
+            "Stalled HostOutOfMemory: Container worker passed its memory limit of 8Gi at the stage Loading. "
+            "Its weights were planned to need 24576Mi.",
+        ),
+        (
+            [view(state=ended(report("WarmingUp", error=Finding(reason="DeviceOutOfMemory"))))],
+            "Stalled DeviceOutOfMemory",
+        ),
+        (
+            [view(state=ended(report("Loading"), code=139))],
+            "Reconciling WorkerCrashed: Container worker exited with status 139 at the stage Loading.",
+        ),
+        ([view(state=ended('{"stage": \x1b[2J'))], "Reconciling WorkerCrashed"),
+        (
+            [view(state=ended(report("Loading", error=Finding(reason="FromTheFuture"))))],
+            "Reconciling FromTheFuture",
+        ),
+        (
+            [view(), view(phase="Failed", reason="Evicted", message="Out of ephemeral-storage.")],
+            "Reconciling Starting: A worker is at the stage Starting. An earlier pod was evicted: Out of",
+        ),
+    ],
+)
+def test_the_state_and_its_cause(pods, expected):
+    assert summary(*pods).startswith(expected)
+
+
+def test_the_allowance_sets_a_timer():
+    assert next_deadline(observe(view(age=30), view(age=500), view(ready=True, age=99)), NOW) == 70
+
+
+@pytest.mark.parametrize(
+    ("reports", "expected"),
+    [
+        ([report()], "False"),
+        ([report(), None], "Unknown"),
+        ([], "Unknown"),
+        ([None, report("Serving", CAST)], "True"),
+    ],
+)
+def test_a_report_that_cannot_be_read_is_never_no_fallback(reports, expected):
+    status = derive(
+        observe(*(view(says=says, ready=True) for says in reports), replicas=len(reports) or 1), NOW
+    ).plain()
+    assert conditions(status, 1)["Fallback"]["status"] == expected
+
+
+def test_the_status_is_grouped_sorted_bounded_and_the_same_in_any_order():
+    many = [Finding(reason=f"Z{n}", message="x" * 1024) for n in range(60)]
+    pods = [view(f"p{n}", report("Serving", *many, CAST, CAST), ready=True) for n in range(50)]
+    pods += [view("y"), view("z", state=ended(NOT_FOUND))]
+    status = derive(observe(*pods, replicas=52), NOW)
+    assert (len(status.workers), len(status.fallback_reasons)) == (MOST_WORKERS, MOST_FALLBACKS)
+    assert [(w.pod, w.stage) for w in status.workers[:3]] == [
+        ("z", "Failed"),
+        ("y", "Starting"),
+        ("p0", "Serving"),
+    ]
+    assert (status.fallback_reasons[0].reason, status.fallback_reasons[0].pods) == ("DtypeMismatch", 50)
+    later = derive(
+        observe(*reversed(pods), replicas=52, resource=RESOURCE | {"status": status.plain()}), NOW + 20
+    )
+    assert later == status
+    assert list(events.transitions(RESOURCE, status, later, [], NOW)) == []
+
+
+def checked(*pods, attempt=1, age=10, serving=True, failed_before=False):
+    spec = Spec.model_validate(MODEL)
+    job = jobs.job(RESOURCE, spec, "image", serving, attempt, NOT_FOUND.error if failed_before else None)
+    job["metadata"] |= {"uid": "j", "creationTimestamp": timestamp(NOW - age)}
+    return preflight.judge(job, pods, spec, "image", serving, NOW)
+
+
+def test_a_preflight_that_passes_pins_only_a_real_commit():
+    for revision, pinned in (("a" * 40, "a" * 40), ("$(HF_TOKEN)", None)):
+        assert checked(view(state=ended(report(revision=revision), code=0))) == Release("image", pinned)
+
+
+def test_a_failed_preflight_is_retried_with_back_off_and_stays_stalled_meanwhile():
+    waits = [checked(view(state=ended(NOT_FOUND)), attempt=attempt).again_in for attempt in (1, 2, 3, 50)]
+    assert waits == [5, 15, 35, 595]
+    assert checked(view(state=ended(NOT_FOUND, ago=11))).retry
+    assert checked(view(), failed_before=True).obstacle.stalled
+    assert checked(age=9999, failed_before=True).obstacle.stalled  # A known failure is never skipped.
+
+
+def test_only_a_preflight_that_has_not_started_is_skipped():
+    assert checked(age=301).unchecked.startswith("The Job did not start")
+    assert checked(view(), age=301).obstacle.finding.reason == "PreflightRunning"
+
+
+def test_with_nothing_serving_an_unreachable_hub_does_not_hold_a_warm_cache_back():
+    down = view(state=ended(report(error=Finding(reason="DownloadFailed"))))
+    assert "not pinned" in checked(down, serving=False).unchecked
+    assert checked(down).obstacle.stalled
+
+
+async def test_a_garbled_huge_slow_or_absent_report_is_none():
+    async def endless(request):
+        await (response := web.StreamResponse()).prepare(request)
+        while True:
+            await response.write(b" " * 65536)
+
+    async def slow(request):
+        await asyncio.sleep(5)
+
+    def fixed(**response):
+        async def answer(request):
+            return web.Response(**response)
+
+        return answer
+
+    good = json.dumps({"stage": "Serving", "fallbackReasons": []})
+    answers = [
+        fixed(text=good),
+        fixed(text="{"),
+        fixed(text=good, status=500),
+        fixed(status=302, headers={"Location": "/status"}),
+        endless,
+        slow,
+    ]
+    results, app = [], web.Application()
+
+    async def status(request):
+        return await answers[len(results)](request)
+
+    app.router.add_get("/status", status)
+    async with aiohttp.ClientSession() as http:
+        async with TestServer(app) as server:
+            reader = PodReader(None, http, server.port)
+            for _ in answers:
+                results.append(await reader.fetch("127.0.0.1"))
+        results.append(await reader.fetch("127.0.0.1"))
+    assert results == [report()] + [None] * 6
