@@ -96,7 +96,7 @@ class Bench:
     def settle(self) -> None:
         seconds_until(lambda: not metric(self.operator, "diffusion_operator_queue_depth"), 0.5)
 
-    def latencies(self, namespace: str, name: str) -> tuple[float, float]:
+    def latencies(self, namespace: str, name: str, answers: bool = True) -> tuple[float, float]:
         started = time.perf_counter()
         self.create(namespace, name, podTemplate={"spec": {"schedulerName": "none"}})
         seconds_until(lambda: self.api.get(f"{DEPLOYMENT.path(namespace)}/{name}").is_success)
@@ -110,7 +110,7 @@ class Bench:
         seconds_until(pods, 0.2)
         container = {"name": "worker", "ready": True, "state": {"running": {}}}
         ready = {
-            "podIP": "10.244.0.1",
+            "podIP": "10.244.0.1" if answers else "10.244.0.99",
             "conditions": [{"type": "Ready", "status": "True"}],
             "containerStatuses": [container],
         }
@@ -119,7 +119,9 @@ class Bench:
             path, json={"status": ready}, headers={"Content-Type": "application/merge-patch+json"}
         ).raise_for_status()
         resource = f"{RESOURCE.path(namespace)}/{name}"
-        return to_deployment, seconds_until(lambda: "AsRequested" in self.api.get(resource).text)
+        return to_deployment, seconds_until(
+            lambda: ("AsRequested" if answers else "ReportUnavailable") in self.api.get(resource).text
+        )
 
 
 class _Report(BaseHTTPRequestHandler):
@@ -139,6 +141,8 @@ def measure(bench: Bench) -> Iterator[Figures]:
         seconds_until(lambda: metric(bench.operator, "diffusion_operator_leader"))
         yield {"1,000 resources, s": bench.until_reconciled(1000)}
         bench.settle()
+        for number in range(4):  # Workers that never answer, which the operator goes on asking.
+            bench.latencies("thousand", f"mute-{number}", answers=False)
         samples = [bench.latencies("thousand", f"late-{number}") for number in range(40)]
         yield {
             "apply to Deployment, p95 s": p95([s[0] for s in samples]),
@@ -155,7 +159,7 @@ def measure(bench: Bench) -> Iterator[Figures]:
             "peak memory, MB": int(peak.split()[1]) * 1024 / 1e6,
         }
     with bench.operating("thousand"):
-        seconds = bench.until_reconciled(1040)
+        seconds = bench.until_reconciled(1044)
         bench.settle()
         yield {"restart to all seen, s": seconds, "writes after a restart": bench.writes()}
 

@@ -24,6 +24,11 @@ from diffusion_api.spec import Accelerator
 from diffusion_worker.platforms.registry import open_platform
 
 ROOT = Path(__file__).parent.parent
+_ROW = (
+    "{imageTokens:6} tokens, {residentBlocks} resident, pinned {pinned!s:5}: "
+    "compute {residentSeconds:.3f} s, transfer {transferSeconds:.3f} s, "
+    "step {stepSeconds:.3f} s = {stepOverBound:.3f} of the bound"
+)
 _TEST_SECONDS = 300  # Leaves three of the eight minutes for the timing.
 
 
@@ -57,9 +62,8 @@ def main() -> None:
     try:
         platform = open_platform(Accelerator(type=arguments.accelerator))
     except Failure as failure:
-        sys.exit(
-            f"{failure} Set PYTHON to one with a GPU build of torch, or rehearse: ARGS='--accelerator emulated'"
-        )
+        advice = "Set PYTHON to one with a GPU build of torch, or rehearse: ARGS='--accelerator emulated'"
+        sys.exit(f"{failure} {advice}")
     result: dict[str, Any] = {
         "platform": platform.name,
         "device": platform.device_name,
@@ -74,16 +78,10 @@ def main() -> None:
     save(tests=None if arguments.skip_tests else run_tests(arguments.accelerator))
     shape = streaming.CPU if platform.device.type == "cpu" else streaming.GPU
     save(flux=streaming.compare(streaming.build(shape), shape, platform))
-    print(
-        f"{platform.device_name} ({platform.name}): the link moves {result['flux']['linkBytesPerSecond'] / 1e9:.1f} GB/s"
-    )
+    rate = result["flux"]["linkBytesPerSecond"] / 1e9
+    print(f"{platform.device_name} ({platform.name}): the link moves {rate:.1f} GB/s")
     for row in result["flux"]["rows"]:
-        print(
-            "{imageTokens:6} tokens, {residentBlocks} resident, pinned {pinned!s:5}: compute {residentSeconds:.3f} s, "
-            "transfer {transferSeconds:.3f} s, step {stepSeconds:.3f} s = {stepOverBound:.3f} of the bound".format(
-                **row
-            )
-        )
+        print(_ROW.format(**row))
     print(f"Wrote {arguments.output}")
     if not all(row["relativeError"] <= 1e-4 and not row["fallbacks"] for row in result["flux"]["rows"]):
         sys.exit("A streamed run fell back, or differs from the resident one.")

@@ -1,4 +1,4 @@
-"""A real worker with the toy model: what HTTP adds to a request, and a crowd of good, bad and gone clients."""
+"""A real worker with the toy model: what HTTP adds, and a crowd of good, bad and gone clients."""
 
 import json
 import socket

@@ -70,7 +70,7 @@ def inputs(shape: Shape, tokens: int, device: torch.device) -> dict[str, torch.T
 
 
 def steady_seconds(step: Callable[[], object], platform: Platform, steps: int = 5) -> float:
-    """The median step after two to warm up. The host waits for compute after each, as a scheduler makes it."""
+    """The median step, after two to warm up. The host waits after each, as a scheduler makes it do."""
     times = []
     for _ in range(steps + 2):
         started = time.perf_counter()

@@ -22,7 +22,8 @@ def eventually(check, seconds=180, every=0.2):
     deadline = time.monotonic() + seconds
     while True:
         try:
-            assert (result := check()), f"{check.__name__} gave {result!r}"
+            result = check()
+            assert result, f"{check.__name__} gave {result!r}"
             return result
         except AssertionError:
             if time.monotonic() > deadline:

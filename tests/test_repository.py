@@ -113,7 +113,8 @@ def test_promtool_accepts_the_alerts_and_the_dashboards_queries_and_a_stall_fire
 )
 def test_the_argo_cd_health_check(observed, true, health):
     status = f"{{observedGeneration = {observed}, conditions = {{{{type = '{true}', status = 'True'}}}}}}"
-    script = f"obj = {{metadata = {{generation = 2}}, status = {status}}} print(dofile('argocd-health.lua').status)"
+    script = f"obj = {{metadata = {{generation = 2}}, status = {status}}} "
+    script += "print(dofile('argocd-health.lua').status)"
     assert (
         subprocess.run([tool("lua"), "-e", script], cwd=FILES, capture_output=True, text=True).stdout
         == f"{health}\n"

@@ -289,6 +289,26 @@ def sdxl():
     return d.StableDiffusionXLPipeline(vae(), *encoders, unet, d.EulerDiscreteScheduler())
 
 
+def flux_kontext():
+    return d.FluxKontextPipeline(**flux().components)
+
+
+def latte():
+    transformer = d.LatteTransformer3DModel(
+        sample_size=16,
+        patch_size=2,
+        in_channels=4,
+        out_channels=8,
+        num_layers=3,
+        caption_channels=WIDTH,
+        cross_attention_dim=WIDTH,
+        num_embeds_ada_norm=1000,
+        norm_type="ada_norm_single",
+        **heads(),
+    )
+    return d.LattePipeline(t5_tokenizer(), t5(), vae(), transformer, d.DDIMScheduler())
+
+
 @dataclass(frozen=True)
 class Family:
     title: str
@@ -300,6 +320,7 @@ PICTURE = {"prompt": PROMPT, "width": 32, "height": 32, "num_inference_steps": 3
 VIDEO = PICTURE | {"num_frames": 9}
 FAMILIES = {
     "flux": Family("Flux", flux),
+    "flux-kontext": Family("Flux Kontext", flux_kontext, PICTURE | {"max_area": 32 * 32}),
     "flux2": Family("Flux 2", flux2),
     "sd3": Family("Stable Diffusion 3", sd3),
     "pixart-sigma": Family("PixArt-Sigma", pixart_sigma),
@@ -311,6 +332,7 @@ FAMILIES = {
     "cogvideox": Family("CogVideoX", cogvideox, VIDEO),
     "ltx-video": Family("LTX-Video", ltx_video, VIDEO),
     "hunyuan-video": Family("HunyuanVideo", hunyuan_video, VIDEO),
+    "latte": Family("Latte", latte, PICTURE | {"video_length": 16}),
     "dit": Family("DiT", dit, {"class_labels": [1], "num_inference_steps": 3}),
     "sdxl": Family("Stable Diffusion XL", sdxl),
 }

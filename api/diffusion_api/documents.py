@@ -101,9 +101,7 @@ def _split(text: str) -> Iterator[tuple[str, int]]:
         yield _SURROGATES.sub(lambda m: json.loads(f'"{m[1]}"') if m[1] else m[0], piece), line
         line, start, objects = line + piece.count("\n"), end, objects + 1
     if objects > 1 and text[start:].strip():
-        raise Unreadable(
-            line + 1, "after two JSON objects, only JSON may follow. Put '---' between them all."
-        )
+        raise Unreadable(line + 1, "after two JSON objects, only JSON may follow. Put '---' between all.")
     parts = re.split("(?m)^---(.*)", text[start:])
     for piece, tail in zip(parts[::2], [*parts[1::2], ""], strict=True):
         if piece.strip():

@@ -369,8 +369,8 @@ class Reason(StrEnum):
     CLAIM_MISSING = (
         "ClaimMissing",
         Kind.PASSING,
-        "A PersistentVolumeClaim that the spec names does not exist.",
-        "Create the claim in the resource's namespace, or correct its name.",
+        "A PersistentVolumeClaim that the spec names does not exist, or has no volume yet.",
+        "Create the claim in the resource's namespace, or correct its name or storage class.",
     )
     MOUNT_FAILED = (
         "MountFailed",

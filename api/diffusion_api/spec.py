@@ -194,6 +194,11 @@ class Parallel(Section):
     def ranks(self) -> int:
         return self.data_parallel_size * self.tensor_parallel_size
 
+    @property
+    def shared_bytes(self) -> int:
+        """The /dev/shm that several ranks get. It is memory, and counts against the pod's limit."""
+        return self.ranks * 2**29 if self.ranks > 1 else 0
+
 
 class Cache(Section):
     backend: Literal["none", "first_block", "mag_cache", "cache_dit"] = Field(

@@ -75,12 +75,9 @@ def _unscheduled(view: PodView) -> Iterator[Finding]:
     if scheduled.get("status") == "False":
         words = scheduled.get("message", "The pod waits for the scheduler").partition(" preemption:")[0]
         words = words.replace(". not found", "")  # What its preemption makes of a pod with no candidate node.
-        claim = re.search('persistentvolumeclaim "([^"]*)" not found', words)
-        yield (
-            _finding(Reason.CLAIM_MISSING, f"There is no claim {claim[1]}")
-            if claim
-            else _finding(Reason.UNSCHEDULABLE, words)
-        )
+        if claim := re.search('persistentvolumeclaim "([^"]*)" not found', words):
+            yield _finding(Reason.CLAIM_MISSING, f"There is no claim {claim[1]}")
+        yield _finding(Reason.CLAIM_MISSING if "unbound immediate" in words else Reason.UNSCHEDULABLE, words)
 
 
 def _uncreated(view: PodView) -> Iterator[Finding]:

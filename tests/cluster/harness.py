@@ -127,7 +127,11 @@ class Space:
 
     def claim(self, name, folder):
         modes, size, volume = {"accessModes": ["ReadWriteMany"]}, {"storage": "1Gi"}, f"{self.name}-{name}"
-        spec = modes | {"capacity": size, "hostPath": {"path": str(folder)}}
+        spec = modes | {
+            "claimRef": {"namespace": self.name, "name": name},
+            "capacity": size,
+            "hostPath": {"path": str(folder)},
+        }
         self.api.post(
             "/api/v1/persistentvolumes", json={"metadata": {"name": volume}, "spec": spec}
         ).raise_for_status()
@@ -136,6 +140,9 @@ class Space:
             name,
             spec=modes | {"resources": {"requests": size}, "volumeName": volume},
         )
+        # The scheduler may take five minutes to look again at a pod whose claim was not yet bound.
+        claims = Kind("PersistentVolumeClaim", "v1", "persistentvolumeclaims")
+        eventually(lambda: self.get(claims, name)["status"]["phase"] == "Bound")
 
     def create(self, plural, name, **fields):
         response = self.api.post(
@@ -187,7 +194,7 @@ class Space:
                 entry = conditions(status, generation)[kind]
             except AssertionError as error:
                 raise RuntimeError(f"the status breaks a rule: {status}") from error
-            shown = json.dumps(status, indent=1)
+            shown = json.dumps(status)
             assert (entry["status"], entry["reason"]) == ("True", reason or entry["reason"]), shown
             assert words in entry["message"], shown
             assert fields.items() <= status.items(), shown

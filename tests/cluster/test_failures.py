@@ -105,7 +105,7 @@ def test_each_cause_is_named(troubled, name):
     if name == "two-ranks":
         (pod,) = troubled.workers(name).values()
         assert pod["spec"]["containers"][0]["resources"]["limits"] == {"test.dev/two": "2"}
-        assert {"name": "shm", "emptyDir": {"medium": "Memory"}} in pod["spec"]["volumes"]
+        assert {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": "1Gi"}} in pod["spec"]["volumes"]
     if name not in ("crash", "no-model", "no-image"):  # A crash loop costs the other tests their CPU.
         troubled.api.delete(f"{RESOURCE.path(troubled.name)}/{name}")
 

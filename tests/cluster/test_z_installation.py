@@ -45,7 +45,8 @@ def test_a_mistyped_value_is_refused_and_the_options_render(cluster):
     typo = cluster.run("helm", "template", CHART, "--set", "operator.replica=2", check=False)
     assert typo.returncode != 0
     assert "replica" in typo.stderr
-    options = "monitoring.podMonitor=true,monitoring.alerts=true,monitoring.dashboard=true,networkPolicy.enabled=true"
+    switches = ("monitoring.podMonitor", "monitoring.alerts", "monitoring.dashboard", "networkPolicy.enabled")
+    options = ",".join(f"{switch}=true" for switch in switches)
     cluster.run("helm", "lint", "--strict", CHART, "--set", options)
     rendered = list(
         filter(None, yaml.safe_load_all(cluster.run("helm", "template", CHART, "--set", options).stdout))

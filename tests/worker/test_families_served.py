@@ -3,12 +3,14 @@
 import io
 import json
 import subprocess
+from types import SimpleNamespace
 
 import av
+import diffusers
 import numpy as np
 import pytest
 
-from diffusion_worker.runtime.messages import RequestError
+from diffusion_worker.runtime.messages import Job, RequestError
 from diffusion_worker.serving import media
 from diffusion_worker.serving.arguments import job_for
 from diffusion_worker.serving.schemas import ImageRequest, VideoRequest
@@ -39,8 +41,14 @@ def probe(mp4, tmp_path):
 @pytest.mark.parametrize("family", zoo.FAMILIES)
 def test_a_request_gives_the_plain_output_and_an_odd_size_is_refused(family, saved, tmp_path):
     folder, arguments = saved(family), zoo.FAMILIES[family].arguments
-    video, images = "num_frames" in arguments, {"image": PHOTO} if family == "wan-i2v" else {}
-    fields = REQUEST | ({"num_frames": 9} if video else {"prompt": "goldfish"} if family == "dit" else {})
+    video, images = (
+        bool({"num_frames", "video_length"} & arguments.keys()),
+        {"image": PHOTO} if family == "wan-i2v" else {},
+    )
+    frames = arguments.get("num_frames") or arguments.get("video_length")
+    fields = REQUEST | (
+        {"num_frames": frames} if video else {"prompt": "goldfish"} if family == "dit" else {}
+    )
     with started(folder, offload=BOTH) as session:
 
         def job(images=images, **changes):
@@ -52,10 +60,10 @@ def test_a_request_gives_the_plain_output_and_an_odd_size_is_refused(family, sav
         with pytest.raises(RequestError, match="size 33x32 cannot be made"):
             job(size="33x32")
         if video:
-            with pytest.raises(RequestError, match="Try 9"):
-                job(num_frames=10)
+            with pytest.raises(RequestError, match="limit of 257" if family == "latte" else "Try 9"):
+                job(num_frames=258 if family == "latte" else 10)
             assert ("edit" in session.abilities.tasks) == (family in ("wan-i2v", "ltx-video"))
-            assert probe(media.encode_video(pixels, 8), tmp_path) == ("h264", 32, 32, "9", "8/1")
+            assert probe(media.encode_video(pixels, 8), tmp_path) == ("h264", 32, 32, str(frames), "8/1")
         if family == "wan-i2v":
             with pytest.raises(RequestError, match="input_reference is required"):
                 job(images={})
@@ -65,6 +73,16 @@ def test_a_request_gives_the_plain_output_and_an_odd_size_is_refused(family, sav
         if family == "dit":
             with pytest.raises(RequestError, match="class number below 1000"):
                 job(prompt="1000")
+
+
+def test_a_picture_that_the_safety_checker_blacks_out_is_an_error(saved):
+    with started(saved("flux")) as session:
+        flagged = SimpleNamespace(nsfw_content_detected=[False, True])
+        session.runner.pipeline.__class__ = type(
+            "Checked", (diffusers.FluxPipeline,), {"__call__": lambda *_, **__: flagged}
+        )
+        with pytest.raises(RequestError, match="moderation_blocked"):
+            session.runner.run(Job("generate", zoo.PICTURE, 7))
 
 
 def test_the_video_route_takes_json_and_vllm_omnis_form(saved, tmp_path):

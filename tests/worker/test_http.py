@@ -221,7 +221,8 @@ def abandonable(worker, **fields):
     """A request on a socket that the test can close."""
     body = json.dumps({"prompt": "a", "num_inference_steps": 5000} | fields)
     connection = socket.create_connection(("127.0.0.1", int(worker.url.rpartition(":")[2])))
-    head = f"POST /v1/images/generations HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer {KEY}\r\nContent-Length: {len(body)}"
+    head = f"POST /v1/images/generations HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer {KEY}"
+    head += f"\r\nContent-Length: {len(body)}"
     connection.sendall(f"{head}\r\n\r\n{body}".encode())
     return connection
 

@@ -115,7 +115,7 @@ def test_the_attention_backend_is_set_or_refused_but_never_ignored(saved):
             == "_native_math"
         )
     with (
-        pytest.raises(Failure, match="unet .* is always native"),
+        pytest.raises(Failure, match=r"unet .* is always native"),
         started(saved("sdxl"), attentionBackend="_native_math"),
     ):
         pass

@@ -13,13 +13,25 @@ from peft.utils import get_peft_model_state_dict
 
 from diffusion_api.reasons import Failure
 from diffusion_worker.offload import engine
+from diffusion_worker.runtime import preflight
 from diffusion_worker.runtime.messages import Job, RequestError
 from diffusion_worker.runtime.runner import Runner
 from diffusion_worker.weights import loading, survey
+from diffusion_worker.weights.sources import Sources
 from tests import zoo
 from tests.support import eventually
 from tests.worker.checked import Checked
-from tests.worker.harness import BOTH, component, difference, generate, load_plain, plain, reasons, started
+from tests.worker.harness import (
+    BOTH,
+    component,
+    difference,
+    generate,
+    load_plain,
+    plain,
+    reasons,
+    spec_for,
+    started,
+)
 
 DLO = {"enableDistributedLayerwiseOffload": True, "dloUseAllgather": False}
 
@@ -317,3 +329,22 @@ def test_an_adapter_for_another_model_is_refused(loras, saved):
     assert refusal(
         saved("sdxl"), model={"loras": [loras[0][0] | {"uri": f"file://{saved('flux')}/vae"}]}
     ).startswith("LoraFailed")
+
+
+@pytest.mark.parametrize("family", ["flux", "wan22", "sdxl"])
+def test_the_plan_foresees_the_report_without_a_device(family, saved):
+    folder, offload = saved(family), BOTH | {"layerOptions": {"dit": {"residentLayers": 1}}}
+
+    def foreseen(**fields):
+        return preflight.plan(spec_for(folder, "cuda", offload=offload, **fields), Sources(folder))
+
+    with started(folder, offload=offload) as session:
+        real, plan = session.report(), foreseen()
+    assert (plan.ring_bytes, plan.host_bytes) == (
+        real.ring_bytes,
+        sum(c.pinned_bytes for c in real.components),
+    )
+    for planned, part in zip(plan.components, real.components, strict=True):
+        assert planned.device_bytes >= part.device_bytes
+        assert planned == part.model_copy(update={"streamed_bytes": 0, "device_bytes": planned.device_bytes})
+    assert foreseen(parallel={"dataParallelSize": 2}).host_bytes == plan.host_bytes + 2**30  # /dev/shm

@@ -117,8 +117,8 @@ def _storage(spec: Spec) -> tuple[list[Object], list[Object]]:
         volume = CACHE_VOLUME if claim == cache_claim else f"claim-{index}"
         volumes.setdefault(volume, {"persistentVolumeClaim": {"claimName": claim, "readOnly": True}})
         mounts.append({"name": volume, "mountPath": f"{names.CLAIMS_DIR}/{claim}", "readOnly": True})
-    if spec.parallel.ranks > 1:  # NCCL needs more than the runtime's 64 MB.
-        volumes["shm"] = {"emptyDir": {"medium": "Memory"}}
+    if shared := spec.parallel.shared_bytes:  # NCCL needs more than the runtime's 64 MB.
+        volumes["shm"] = {"emptyDir": {"medium": "Memory", "sizeLimit": f"{shared >> 20}Mi"}}
         mounts.append({"name": "shm", "mountPath": "/dev/shm"})
     return [{"name": name} | source for name, source in volumes.items()], mounts
 

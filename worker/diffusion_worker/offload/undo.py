@@ -12,7 +12,7 @@ Method = Callable[..., Any]
 
 @contextmanager
 def transaction() -> Iterator[ExitStack]:
-    """After a failure, every step is undone. One that fails too neither stops the rest nor hides the cause."""
+    """After a failure, every step is undone. One that fails too stops no other, and hides no cause."""
     undo = ExitStack()
     try:
         yield undo

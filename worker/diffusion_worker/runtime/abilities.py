@@ -11,6 +11,7 @@ from diffusers.pipelines import auto_pipeline
 
 from diffusion_worker.runtime.messages import Abilities, Parameter, Task
 
+ALIASES = {"video_length": "num_frames"}  # What some pipelines call an argument, and what the rest do.
 _PLAIN = (bool, int, float, str)
 _TOKEN_PADDING = 32
 
@@ -23,8 +24,19 @@ def parameters(pipeline: Any) -> dict[str, Parameter]:
             annotation = declared.annotation
             if isinstance(annotation, str):
                 annotation = _evaluate(annotation, pipeline)
-            found[name] = Parameter(frozenset(_kinds(annotation) or _kinds(type(default))), default)
+            found[ALIASES.get(name, name)] = Parameter(
+                frozenset(_kinds(annotation) or _kinds(type(default))), default
+            )
     return found
+
+
+def spelled_for(pipeline: Any, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    declared = inspect.signature(pipeline.__call__).parameters
+    theirs = {ours: name for name, ours in ALIASES.items() if name in declared}
+    spelled = {theirs.get(name, name): value for name, value in arguments.items()}
+    if "max_area" in declared and "width" in arguments:  # Such a pipeline scales any size to that area.
+        spelled.setdefault("max_area", arguments["width"] * arguments["height"])
+    return spelled
 
 
 def _evaluate(annotation: str, pipeline: Any) -> object:

@@ -23,7 +23,7 @@ class Forecast:
     placements: tuple[Placement, ...]
     components: list[ComponentReport]
     ring_bytes: int
-    host_bytes: int  # Weights in host memory that cannot be reclaimed: pinned, or changed while loading.
+    host_bytes: int  # What cannot be reclaimed: weights that are pinned or cast, and /dev/shm.
     fallbacks: list[Failure]
 
     def report_fields(self) -> dict[str, Any]:
@@ -58,7 +58,7 @@ def forecast(found: Survey, spec: WorkerSpec, can_offload: bool) -> Forecast:
         placements=arrangement.placements,
         components=reports,
         ring_bytes=ring_bytes(slots),
-        host_bytes=host_bytes,
+        host_bytes=host_bytes + spec.parallel.shared_bytes,
         fallbacks=[*arrangement.fallbacks, *unplanned, *(_host_store(spec) if offloading else ())],
     )
 

@@ -47,11 +47,12 @@ class Runner:
     def warm_up(self) -> Abilities:
         """Find what the pipeline starts from, by running it once."""
         pixels, small, task = self._first_run()
-        self._tasks = {task: self.pipeline}
+        tasks = {task: self.pipeline}
         if task == "generate":
             siblings = abilities.siblings(self.pipeline)
-            self._tasks |= {t: sibling for t, sibling in siblings.items() if self._fits(sibling, t, small)}
-        for pipeline in set(self._tasks.values()):
+            tasks |= {t: sibling for t, sibling in siblings.items() if self._fits(sibling, t, small)}
+        self._tasks = tasks
+        for pipeline in set(tasks.values()):
             if hasattr(pipeline, "check_inputs"):
                 wrap(pipeline, "check_inputs", _blaming_the_request, self._undo)
         return abilities.describe(self.pipeline, self._tasks, self._dits, (pixels.shape[2], pixels.shape[1]))
@@ -99,9 +100,17 @@ class Runner:
             if self._has_loras:
                 adapt.choose_lora(self.pipeline, job.lora)
             with torch.no_grad():
-                output = np.asarray(pipeline(**job.arguments, generator=generator, output_type="np")[0])
+                arguments = abilities.spelled_for(pipeline, job.arguments)
+                result = pipeline(**arguments, generator=generator, output_type="np")
         finally:
             self.engine.finish()
+        if self._tasks and any(getattr(result, "nsfw_content_detected", None) or ()):  # It blacks them out.
+            raise RequestError(
+                400, "The model's safety checker withheld a picture.", "prompt", "moderation_blocked"
+            )
+        output = np.asarray(result[0])
+        if output.ndim not in (4, 5) or output.shape[-1] not in (1, 3, 4):
+            raise ValueError(f"its output has the shape {output.shape}, which is neither pictures nor video")
         return output.reshape(-1, *output.shape[-3:])
 
     def _stepping(self, forward: Method) -> Method:
@@ -112,7 +121,7 @@ class Runner:
         return step
 
     def _first_run(self) -> tuple[NDArray[Any], bool, Task]:
-        """Small first, though some models work at their own size only. From a prompt first, then with more."""
+        """Small first, though some models work at their own size only. From a prompt, then with more."""
         declared, errors = abilities.parameters(self.pipeline), []
         needs: dict[Task, str | None] = {"generate": None, "edit": "image", "inpaint": "mask_image"}
         for small in (True, False):
