@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 SOURCES := api:cli:operator:worker
 
-.PHONY: setup demo test lint generate bench gpu-check clean
+.PHONY: setup demo test lint tools generate bench gpu-check clean
 
 setup: .venv/installed
 
@@ -24,9 +24,14 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# The cluster's tests mostly wait, so they run in one process beside all the others.
-test: lint
+# Status 69: no cluster can run here, and its tests will say so.
+tools:
 	dev/test-tools
+	if dev/cluster install; then dev/images build; else [ $$? = 69 ]; fi
+
+# The cluster's tests mostly wait, so they run in one process beside all the others.
+test:
+	$(MAKE) --jobs 2 lint tools
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadgroup
 
 generate: setup

@@ -23,7 +23,7 @@ make_cgroup() {
       grep -qw $controllers /sys/fs/cgroup/cgroup.subtree_control ||
         echo +$controllers >/sys/fs/cgroup/cgroup.subtree_control || return
     done
-    mkdir -p "/sys/fs/cgroup/$1" && echo "/sys/fs/cgroup/$1"
+    mkdir -p "/sys/fs/cgroup/$1/init" && echo "/sys/fs/cgroup/$1"
     return
   fi
   while read -r controllers mountpoint path; do
@@ -36,6 +36,16 @@ make_cgroup() {
   done < <(v1_hierarchies)
 }
 
+# Replaces this shell with COMMAND, in a cgroup namespace whose root is the cgroups that FILE lists.
+exec_in_cgroups() { # FILE COMMAND…
+  local group
+  while read -r group; do echo $BASHPID >"$group/cgroup.procs"; done <"$1"
+  cgroup_v2 || exec unshare --cgroup "${@:2}"
+  # The root must then be left, or it could not hand controllers to the pods' cgroups.
+  # shellcheck disable=SC2016
+  exec unshare --cgroup sh -c 'echo $$ >"$0/init/cgroup.procs" && exec "$@"' "$(cat "$1")" "${@:2}"
+}
+
 # In the new namespaces: replaces /sys, so that it shows our network and our cgroup as the root.
 mount_cgroups() {
   local controllers hierarchies
@@ -43,8 +53,6 @@ mount_cgroups() {
     umount -R /sys/fs/cgroup
     mount -t sysfs sysfs /sys
     mount -t cgroup2 cgroup2 /sys/fs/cgroup
-    mkdir /sys/fs/cgroup/init
-    echo $$ >/sys/fs/cgroup/init/cgroup.procs
     read -r controllers </sys/fs/cgroup/cgroup.controllers
     echo "+${controllers// / +}" >/sys/fs/cgroup/cgroup.subtree_control
     return

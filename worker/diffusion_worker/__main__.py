@@ -17,6 +17,7 @@ from diffusion_api.extras import needing_extra
 from diffusion_api.reasons import Failure, Reason
 from diffusion_api.report import Finding, Report, Stage
 from diffusion_api.spec import WorkerSpec
+from diffusion_worker.runtime.imports import uncollected
 from diffusion_worker.runtime.support import check_supported
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -89,7 +90,7 @@ def preflight(
     with needing_extra("worker", "torch", "diffusers"):
         from diffusion_worker.runtime import preflight as checks
         from diffusion_worker.weights.sources import Folders
-    with _reported(Stage.PLANNING, termination_log):
+    with _reported(Stage.PLANNING, termination_log), uncollected():
         _, spec = _read_spec(file, name)
         check_supported(spec)
         _api_key(spec)

@@ -7,7 +7,6 @@ from types import UnionType
 from typing import Any
 
 import diffusers
-from diffusers.pipelines import auto_pipeline
 
 from diffusion_worker.runtime.messages import Abilities, Parameter, Task
 
@@ -60,19 +59,12 @@ def _kinds(annotation: object) -> set[str]:
 
 def siblings(pipeline: Any) -> dict[Task, Any]:
     """Pipelines that start from an image and share this one's components."""
-    name = type(pipeline).__name__
-    classes: dict[Task, Any]
+    # By name: diffusers' own table of them imports every pipeline that it has, which takes seconds.
+    stem = type(pipeline).__name__.removesuffix("Pipeline")
+    kinds: dict[Task, str] = {"edit": "Img2Img", "inpaint": "Inpaint"}
     if "num_frames" in parameters(pipeline):
-        classes = {"edit": getattr(diffusers, name.replace("Pipeline", "ImageToVideoPipeline"), None)}
-    else:
-        classes = {
-            "edit": auto_pipeline._get_task_class(
-                auto_pipeline.AUTO_IMAGE2IMAGE_PIPELINES_MAPPING, name, False
-            ),
-            "inpaint": auto_pipeline._get_task_class(
-                auto_pipeline.AUTO_INPAINT_PIPELINES_MAPPING, name, False
-            ),
-        }
+        kinds = {"edit": "ImageToVideo"}
+    classes = {task: getattr(diffusers, f"{stem}{kind}Pipeline", None) for task, kind in kinds.items()}
     if "image" in parameters(pipeline):
         classes["edit"] = type(pipeline)
     built = {task: _sharing(found, pipeline) for task, found in classes.items() if found}

@@ -16,6 +16,7 @@ from multiprocessing.connection import Connection
 from diffusion_api.reasons import Failure, Reason, describe
 from diffusion_api.report import Finding, Report, Stage
 from diffusion_worker.platforms.registry import open_platform
+from diffusion_worker.runtime.imports import uncollected
 from diffusion_worker.runtime.messages import Done, Job, Ready, RequestError, Step
 
 log = logging.getLogger("diffusion_worker.rank")
@@ -50,7 +51,8 @@ def serve(connection: Connection, index: int) -> None:
         spec = connection.recv()
         platform = open_platform(spec.accelerator, index)
         # diffusers takes seconds to import, which a missing device need not wait for.
-        from diffusion_worker.runtime.startup import Session
+        with uncollected():
+            from diffusion_worker.runtime.startup import Session
 
         session = Session(spec, platform, tell)
         session.start(connection.recv())

@@ -20,7 +20,7 @@ from diffusion_worker.runtime.messages import Abilities, Job, RequestError, Task
 from diffusion_worker.weights.checkpoint import FileWatch
 
 log = logging.getLogger(__name__)
-_WARM_UP_LATENT_SIDE = 16
+_WARM_UP_LATENT_SIDE = 8
 
 
 class Runner:
