@@ -21,6 +21,8 @@ from diffusion_worker.weights.checkpoint import FileWatch
 
 log = logging.getLogger(__name__)
 _WARM_UP_LATENT_SIDE = 8
+Shrunk = tuple[str, ...]  # What a warm-up makes smaller than the pipeline's default.
+_SHRINKINGS: tuple[Shrunk, ...] = (("size", "frames"), ("size",), ())
 
 
 class Runner:
@@ -46,11 +48,11 @@ class Runner:
 
     def warm_up(self) -> Abilities:
         """Find what the pipeline starts from, by running it once."""
-        pixels, small, task = self._first_run()
+        pixels, shrunk, task = self._first_run()
         tasks = {task: self.pipeline}
         if task == "generate":
             siblings = abilities.siblings(self.pipeline)
-            tasks |= {t: sibling for t, sibling in siblings.items() if self._fits(sibling, t, small)}
+            tasks |= {t: sibling for t, sibling in siblings.items() if self._fits(sibling, t, shrunk)}
         self._tasks = tasks
         for pipeline in set(tasks.values()):
             if hasattr(pipeline, "check_inputs"):
@@ -120,14 +122,14 @@ class Runner:
 
         return step
 
-    def _first_run(self) -> tuple[NDArray[Any], bool, Task]:
-        """Small first, though some models work at their own size only. From a prompt, then with more."""
+    def _first_run(self) -> tuple[NDArray[Any], Shrunk, Task]:
+        """Small first, though some models work at their own size or length only. A prompt, then more."""
         declared, errors = abilities.parameters(self.pipeline), []
         needs: dict[Task, str | None] = {"generate": None, "edit": "image", "inpaint": "mask_image"}
-        for small in (True, False):
+        for shrunk in _SHRINKINGS[0 if "num_frames" in declared else 1 :]:
             for task in (task for task, name in needs.items() if name is None or name in declared):
                 try:
-                    return self._try(self.pipeline, task, small), small, task
+                    return self._try(self.pipeline, task, shrunk), shrunk, task
                 except torch.OutOfMemoryError:
                     raise
                 except Exception as error:
@@ -138,12 +140,12 @@ class Runner:
         log.error("The first warm-up failed with %s", errors[0][0])
         raise Failure(Reason.WARMUP_FAILED, f"{type(self.pipeline).__name__} failed: {errors[0][1]}")
 
-    def _fits(self, sibling: Any, task: Task, small: bool) -> bool:
+    def _fits(self, sibling: Any, task: Task, shrunk: Shrunk) -> bool:
         """Whether a video model also takes an image depends on its weights, not on its class."""
         if "num_frames" not in abilities.parameters(sibling):
             return True
         try:
-            self._try(sibling, task, small)
+            self._try(sibling, task, shrunk)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
@@ -151,17 +153,18 @@ class Runner:
             return False
         return True
 
-    def _try(self, pipeline: Any, task: Task, small: bool) -> NDArray[Any]:
+    def _try(self, pipeline: Any, task: Task, shrunk: Shrunk) -> NDArray[Any]:
         step = abilities.size_step(pipeline, self._dits)
         side = -(-_WARM_UP_LATENT_SIDE * abilities.latent_scale(pipeline) // step) * step
         wanted: dict[str, Any] = {
             "prompt": "a",
             "class_labels": [0],
-            "num_inference_steps": 2 if small else 4,
+            "num_inference_steps": 2 if shrunk else 4,
         }
-        if small:
-            frames = 2 * abilities.frame_step(pipeline) + 1
-            wanted |= {"width": side, "height": side, "num_frames": frames, "use_resolution_binning": False}
+        if "size" in shrunk:
+            wanted |= {"width": side, "height": side, "use_resolution_binning": False}
+        if "frames" in shrunk:
+            wanted["num_frames"] = 2 * abilities.frame_step(pipeline) + 1
         if task != "generate":
             wanted |= {"image": Image.new("RGB", (max(side, 64),) * 2, "grey"), "strength": 1.0}
         if task == "inpaint":
