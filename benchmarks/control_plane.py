@@ -87,14 +87,14 @@ class Bench:
         """A resource has its series once its status is written."""
         return seconds_until(
             lambda: self.operator.get("/metrics").text.count("\ndiffusion_operator_ready_replicas{") >= count,
-            0.5,
+            count / 400,  # A scrape of so many series is work for the operator too.
         )
 
     def writes(self) -> float:
         return metric(self.operator, "diffusion_operator_writes_total")
 
     def settle(self) -> None:
-        seconds_until(lambda: not metric(self.operator, "diffusion_operator_queue_depth"), 0.5)
+        seconds_until(lambda: not metric(self.operator, "diffusion_operator_queue_depth"), 2)
 
     def latencies(self, namespace: str, name: str, answers: bool = True) -> tuple[float, float]:
         started = time.perf_counter()
@@ -143,7 +143,7 @@ def measure(bench: Bench) -> Iterator[Figures]:
         bench.settle()
         for number in range(4):  # Workers that never answer, which the operator goes on asking.
             bench.latencies("thousand", f"mute-{number}", answers=False)
-        samples = [bench.latencies("thousand", f"late-{number}") for number in range(40)]
+        samples = [bench.latencies("thousand", f"late-{number}") for number in range(20)]
         yield {
             "apply to Deployment, p95 s": p95([s[0] for s in samples]),
             "pod ready to status, p95 s": p95([s[1] for s in samples]),
@@ -159,7 +159,7 @@ def measure(bench: Bench) -> Iterator[Figures]:
             "peak memory, MB": int(peak.split()[1]) * 1024 / 1e6,
         }
     with bench.operating("thousand"):
-        seconds = bench.until_reconciled(1044)
+        seconds = bench.until_reconciled(1024)
         bench.settle()
         yield {"restart to all seen, s": seconds, "writes after a restart": bench.writes()}
 

@@ -29,7 +29,10 @@ def transitions(
             and (entry.type, entry.reason) not in was
         ):
             routine = entry.reason in _ROUTINE and entry.type != "Stalled"
-            yield event(resource, entry.reason, entry.message, now, [entry.type, now], warning=not routine)
+            if before.conditions or not routine:  # That a new resource is being started is no news.
+                yield event(
+                    resource, entry.reason, entry.message, now, [entry.type, now], warning=not routine
+                )
     known = {(group.reason, group.component) for group in before.fallback_reasons}
     for group in after.fallback_reasons:
         if (group.reason, group.component) not in known:

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from kubernetes.aio import client, config
 
-from diffusion_operator.objects import LEASE, Key, Kind, Object
+from diffusion_operator.objects import LEASE, Key, Kind, Object, key_of
 
 FIELD_MANAGER = "diffusion-operator"
 _TIMEOUT = 20.0
@@ -35,6 +35,8 @@ async def load_configuration() -> Any:
 
 class Kube:
     def __init__(self, configuration: Any) -> None:
+        # Or aiohttp looks for a proxy and a .netrc, on another thread, before every call.
+        configuration.client_session_kwargs = {"trust_env": False}
         self._client = client.ApiClient(configuration)
         self.writes = 0  # Other than to the Lease.
 
@@ -73,12 +75,14 @@ class Kube:
     async def merge(self, kind: Kind, key: Key, patch: Object) -> Object:
         return await self._call("PATCH", _path(kind, key), patch, "application/merge-patch+json")
 
-    async def set_status(self, kind: Kind, key: Key, uid: str, status: Object) -> Object:
-        patch = [
-            {"op": "test", "path": "/metadata/uid", "value": uid},
-            {"op": "add", "path": "/status", "value": status},
-        ]
-        return await self._call("PATCH", f"{_path(kind, key)}/status", patch, "application/json-patch+json")
+    async def set_status(self, kind: Kind, found: Object, status: Object) -> Object | None:
+        """None if the object has changed or gone since it was read, of which a watch will tell."""
+        try:
+            return await self._call("PUT", f"{_path(kind, key_of(found))}/status", found | {"status": status})
+        except ApiError as error:
+            if error.status in (404, 409):
+                return None
+            raise
 
     async def create(self, kind: Kind, namespace: str, manifest: Object) -> Object:
         return await self._call("POST", kind.path(namespace), manifest)

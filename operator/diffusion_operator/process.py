@@ -15,7 +15,7 @@ from diffusion_api.status import Status
 from diffusion_operator.kube import Kube, load_configuration
 from diffusion_operator.lease import Lease
 from diffusion_operator.metrics import Metrics
-from diffusion_operator.objects import POD, RESOURCE, Key, Kind
+from diffusion_operator.objects import POD, RESOURCE, Key, Kind, Object
 from diffusion_operator.pods import PodReader
 from diffusion_operator.reconcile import Reconciler
 from diffusion_operator.upgrades import Upgrades
@@ -64,10 +64,11 @@ class Operator:
         finally:
             await lease.release()
 
-    def _notice(self, key: Key, kind: Kind, version: str) -> None:
+    def _notice(self, key: Key, kind: Kind, found: Object, gone: bool) -> None:
         if kind is POD:
-            self._pods.saw(key, version)
-        self._queue.add(key)
+            self._pods.saw(key, found["metadata"]["resourceVersion"])
+        if gone or not self._reconcile.echoes.is_echo(key, kind, found):
+            self._queue.add(key)
 
     async def _pass(self, key: Key) -> float | None:
         with self.metrics.seconds.time(), self.metrics.errors.count_exceptions():

@@ -11,6 +11,7 @@ from diffusion_api.status import Status
 from diffusion_api.validation import Verdict, judge_resource
 from diffusion_operator import diagnosis, events, preflight, status
 from diffusion_operator.diagnosis import PodView
+from diffusion_operator.echoes import Echoes
 from diffusion_operator.kube import ApiError, Kube
 from diffusion_operator.manifests import metadata, workload
 from diffusion_operator.manifests.workload import Release
@@ -58,6 +59,7 @@ class _Pass:
 class Reconciler:
     def __init__(self, kube: Kube, pods: PodReader, upgrades: Upgrades, statuses: dict[Key, Status]) -> None:
         self._kube, self._pods, self._upgrades, self._statuses = kube, pods, upgrades, statuses
+        self.echoes = Echoes()
 
     async def __call__(self, key: Key) -> float | None:
         """Returns the seconds after which to look again even if no watch speaks."""
@@ -65,15 +67,25 @@ class Reconciler:
         if resource is None or "deletionTimestamp" in resource["metadata"]:
             self._statuses.pop(key, None)
             self._pods.forget(key)
+            self.echoes.forget(key)
             await self._upgrades.done(key, None)
             return None
-        children = {kind: await self._kube.get(kind, key) for kind in (DEPLOYMENT, SERVICE, BUDGET)}
+        replicas = dig(resource, "spec", "replicas")
+        # A budget that lets one pod go says nothing of a single replica.
+        kinds = (
+            (DEPLOYMENT, SERVICE, BUDGET)
+            if isinstance(replicas, int) and replicas > 1
+            else (DEPLOYMENT, SERVICE)
+        )
+        children = {kind: await self._kube.get(kind, key) for kind in kinds}
+        for kind, found in {RESOURCE: resource, **children}.items():
+            if found:
+                self.echoes.saw(kind, found)
         views = await self._pods.read(key)
         workers, checkers = [v for v in views if is_worker(v.pod)], [v for v in views if not is_worker(v.pod)]
         current = _Pass(resource, children, workers, checkers, time.time())
         verdict = judge_resource(key.name, resource.get("spec"))
         obstacle = await self._converge(current, verdict)
-        replicas = dig(resource, "spec", "replicas")
         if (
             obstacle
             and (held := current.deployment)
@@ -112,7 +124,8 @@ class Reconciler:
             return conflict
         try:
             await self._apply(current, SERVICE, workload.service(current.resource))
-            await self._apply(current, BUDGET, workload.budget(current.resource))
+            if BUDGET in current.children:
+                await self._apply(current, BUDGET, workload.budget(current.resource))
             release = await self._release(current, spec)
             if isinstance(release, preflight.Held):
                 current.waits.append(release.again_in)
@@ -163,13 +176,16 @@ class Reconciler:
     async def _apply(self, current: _Pass, kind: Kind, manifest: Object) -> None:
         if not covers(current.children[kind], manifest):
             log.info("Applying %s %s/%s", kind.name, *key_of(manifest))
-            current.children[kind] = await self._kube.apply(kind, key_of(manifest), manifest)
+            current.children[kind] = self.echoes.saw(
+                kind, await self._kube.apply(kind, key_of(manifest), manifest)
+            )
 
     async def _write(self, seen: Observation, verdict: Verdict[Spec], now: float) -> Status:
         resource, key = seen.resource, key_of(seen.resource)
         self._statuses[key] = derived = status.derive(seen, now)
-        if derived.plain() != resource.get("status"):
-            await self._kube.set_status(RESOURCE, key, resource["metadata"]["uid"], derived.plain())
+        stale = derived.plain() != resource.get("status")
+        if stale and (written := await self._kube.set_status(RESOURCE, resource, derived.plain())):
+            self.echoes.saw(RESOURCE, written)
             for event in events.transitions(
                 resource, status.previous(resource), derived, verdict.warnings, now
             ):

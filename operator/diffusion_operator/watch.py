@@ -10,9 +10,9 @@ import kopf
 from diffusion_api import names
 from diffusion_operator.kube import load_configuration
 from diffusion_operator.manifests.metadata import RESOURCE_LABEL
-from diffusion_operator.objects import BUDGET, DEPLOYMENT, JOB, POD, RESOURCE, SERVICE, Key, Kind
+from diffusion_operator.objects import BUDGET, DEPLOYMENT, JOB, POD, RESOURCE, SERVICE, Key, Kind, Object
 
-Notice = Callable[[Key, Kind, str], None]  # The resource concerned, the kind that changed, and its version.
+Notice = Callable[[Key, Kind, Object, bool], None]  # The resource concerned, what changed, and if it is gone.
 
 
 async def watch(namespaces: Sequence[str], notice: Notice, stop: asyncio.Event) -> None:
@@ -44,9 +44,9 @@ async def watch(namespaces: Sequence[str], notice: Notice, stop: asyncio.Event) 
 
 
 def _handler(kind: Kind, notice: Notice) -> Any:
-    async def handle(meta: kopf.Meta, **_: Any) -> None:
+    async def handle(event: Any, meta: kopf.Meta, **_: Any) -> None:
         if name := meta["name"] if kind is RESOURCE else meta.labels.get(RESOURCE_LABEL):
-            notice(Key(meta["namespace"], name), kind, meta["resourceVersion"])
+            notice(Key(meta["namespace"], name), kind, event["object"], event["type"] == "DELETED")
 
     return handle
 

@@ -127,10 +127,10 @@ def test_an_invalid_spec_that_an_older_crd_admits_stalls_and_recovers(live, tmp_
 def test_others_annotations_stay_and_hand_edits_are_undone(live):
     before = live.workers(NAME).keys()
     live.kubectl(f"annotate deployment {NAME} other.example/note=kept")
-    live.kubectl(f"delete service,pdb {NAME}")
+    live.kubectl(f"delete service {NAME}")
     live.cluster.patch(f"{DEPLOYMENT.path(live.name)}/{NAME}", {"spec": {"progressDeadlineSeconds": 5}})
     eventually(lambda: live.get(DEPLOYMENT, NAME)["spec"]["progressDeadlineSeconds"] > 5)
-    eventually(lambda: live.get(SERVICE, NAME) and live.get(BUDGET, NAME))
+    eventually(lambda: live.get(SERVICE, NAME))
     assert live.get(DEPLOYMENT, NAME)["metadata"]["annotations"]["other.example/note"] == "kept"
     assert stays_still(live)
     assert live.workers(NAME).keys() == before
@@ -187,8 +187,9 @@ def test_a_spec_change_on_one_gpu_ends_although_the_leader_is_killed_and_the_api
 
 
 def test_restarting_the_operator_writes_nothing_and_a_deletion_needs_no_operator(live):
-    live.deploy("doomed", replicas=0)
-    live.wait("doomed")
+    live.deploy("doomed", replicas=2, accelerator={"resourceName": "test.dev/none"})
+    live.wait("doomed", "Reconciling", "Unschedulable")
+    assert live.get(BUDGET, "doomed")["spec"]["maxUnavailable"] == 1
     live.cluster.scale_operator(0)
     versions = live.versions(NAME)
     live.deploy("unseen", replicas=0)

@@ -6,9 +6,10 @@ from contextlib import asynccontextmanager
 
 import pytest
 
+from diffusion_operator.echoes import Echoes
 from diffusion_operator.kube import ApiError
 from diffusion_operator.lease import Lease, LeaseLost
-from diffusion_operator.objects import Key
+from diffusion_operator.objects import DEPLOYMENT, SERVICE, Key
 from diffusion_operator.workqueue import WorkQueue
 
 A, B = Key("n", "a"), Key("n", "b")
@@ -100,3 +101,16 @@ async def test_a_leader_that_cannot_renew_stops_before_a_standby_starts(fault):
     await waiting
     await leader.release()
     assert api.stored["spec"]["holderIdentity"] == "two"
+
+
+def test_only_what_a_pass_reads_is_news():
+    metadata = {"namespace": "n", "name": "a", "uid": "1", "generation": 1, "resourceVersion": "5"}
+    echoes, found = Echoes(), {"metadata": metadata}
+    assert not echoes.is_echo(A, DEPLOYMENT, found)
+    for kind in (DEPLOYMENT, SERVICE):
+        echoes.saw(kind, found)
+    touched = {"metadata": metadata | {"resourceVersion": "6"}, "status": {"replicas": 1}}
+    assert echoes.is_echo(A, DEPLOYMENT, touched)
+    assert not echoes.is_echo(A, SERVICE, touched)
+    assert not echoes.is_echo(A, DEPLOYMENT, {"metadata": metadata | {"generation": 2}})
+    assert not echoes.is_echo(A, DEPLOYMENT, found | {"status": {"conditions": [{"type": "ReplicaFailure"}]}})

@@ -1,6 +1,6 @@
 {{- define "diffusion-operator.work" -}}
 - {apiGroups: [offload.diffusion.dev], resources: [diffusiondeployments], verbs: [get, list, watch]}
-- {apiGroups: [offload.diffusion.dev], resources: [diffusiondeployments/status], verbs: [patch]}
+- {apiGroups: [offload.diffusion.dev], resources: [diffusiondeployments/status], verbs: [update]}
 - {apiGroups: [apps], resources: [deployments], verbs: [get, list, watch, create, patch]}
 - {apiGroups: [""], resources: [services], verbs: [get, list, watch, create, patch]}
 - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [get, list, watch, create, patch]}

@@ -80,7 +80,7 @@ def _add_generation(app: FastAPI, name: str, supervisor: Supervisor) -> None:
 
     async def generate(request: Request, body: Generation, images: Mapping[str, Any]) -> tuple[Any, int]:
         check_model(body.model)
-        job = job_for(body, images, spec, supervisor.admit())
+        job = job_for(body, images, spec, supervisor.serving())
         # With the body read, the only message still to come is that the client has gone.
         work, gone = asyncio.ensure_future(supervisor.run(job)), asyncio.ensure_future(request.receive())
         try:
@@ -96,7 +96,6 @@ def _add_generation(app: FastAPI, name: str, supervisor: Supervisor) -> None:
             gone.cancel()
 
     async def pictures(request: Request, uploads: Mapping[str, str]) -> ImageReply:
-        supervisor.admit()
         body, images = await bodies.read(request, ImageRequest, uploads, serving.limits.max_upload_pixels)
         if body.stream:
             raise RequestError(400, "stream is not supported. Leave it out.", "stream")
@@ -149,7 +148,6 @@ def _add_generation(app: FastAPI, name: str, supervisor: Supervisor) -> None:
     )
     async def video(request: Request) -> Response:
         """An MP4 from a prompt, and perhaps a first frame. The header X-Seed gives the seed."""
-        supervisor.admit()
         uploads = {"input_reference": "image"}
         body, images = await bodies.read(request, VideoRequest, uploads, serving.limits.max_upload_pixels)
         frames, seed = await generate(request, body, images)

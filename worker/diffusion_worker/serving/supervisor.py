@@ -65,15 +65,11 @@ class Supervisor:
     def fail(self, failure: Failure) -> None:
         self._receive(self.report.model_copy(update={"error": Finding.of(failure)}))
 
-    def admit(self) -> Abilities:
-        """Refuse a request that could not be queued now."""
+    def serving(self) -> Abilities:
+        """What the pipeline can do; or the refusal of a worker that cannot take a request."""
         if self.abilities is None or self.failed.is_set():
             raise RequestError(
                 503, f"The worker is not serving: its stage is {self.report.stage}.", code="NotReady"
-            )
-        if self._running and len(self._waiting) >= self.spec.serving.queue_size:
-            raise RequestError(
-                429, "The queue is full. Try again after Retry-After seconds.", code="QueueFull"
             )
         return self.abilities
 
@@ -83,7 +79,10 @@ class Supervisor:
 
     async def run(self, job: Job) -> Any:
         """The job's pixels. Cancelling this takes the job out of the queue, or stops it at its next step."""
-        self.admit()
+        self.serving()
+        if self._running and len(self._waiting) >= self.spec.serving.queue_size:
+            message = "The queue is full. Try again after Retry-After seconds."
+            raise RequestError(429, message, code="QueueFull")
         ticket = _Ticket(job, asyncio.get_running_loop().create_future())
         self._waiting.append(ticket)
         self._dispatch()

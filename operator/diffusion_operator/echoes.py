@@ -1,0 +1,30 @@
+"""Tells watch events that bring news from those that echo what a pass has already seen.
+
+Most events are echoes: of our own writes, and of controllers updating a status that we do not read.
+"""
+
+from diffusion_operator.objects import BUDGET, DEPLOYMENT, Key, Kind, Object, condition, digest, key_of
+
+
+class Echoes:
+    def __init__(self) -> None:
+        self._seen: dict[Key, dict[Kind, str]] = {}
+
+    def saw(self, kind: Kind, found: Object) -> Object:
+        """Note a resource, or a child of its name, as a pass has read or written it."""
+        self._seen.setdefault(key_of(found), {})[kind] = _essence(kind, found)
+        return found
+
+    def is_echo(self, key: Key, kind: Kind, found: Object) -> bool:
+        return self._seen.get(key, {}).get(kind) == _essence(kind, found)
+
+    def forget(self, key: Key) -> None:
+        self._seen.pop(key, None)
+
+
+def _essence(kind: Kind, found: Object) -> str:
+    metadata = found["metadata"]
+    if kind not in (DEPLOYMENT, BUDGET):
+        return str(metadata["resourceVersion"])
+    ours = [metadata.get(field) for field in ("uid", "generation", "labels", "ownerReferences")]
+    return digest([*ours, condition(found, "ReplicaFailure")])
