@@ -35,6 +35,8 @@ def as_stored(value: Any) -> Any:
     """What the API server keeps of a value: a null field is absent, and 2.0 is 2."""
     if isinstance(value, dict):
         return {key: as_stored(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list):
+        return [as_stored(item) for item in value]
     if isinstance(value, float) and value.is_integer():
         return int(value)
     return value

@@ -8,8 +8,10 @@ from contextlib import closing
 import pytest
 import torch
 from torch import nn
+from torch.utils._pytree import tree_map_only
 
 from diffusion_api.spec import Accelerator
+from diffusion_worker.offload.bundle import Placeholder
 from diffusion_worker.offload.engine import Engine
 from diffusion_worker.offload.placement import spread
 from diffusion_worker.platforms.emulated import Emulated
@@ -141,3 +143,41 @@ def test_the_emulated_link_is_no_faster_than_its_rate():
     stream.synchronize()
     assert time.perf_counter() - started >= 0.05
     assert target.all()
+
+
+class Quantised(torch.Tensor):
+    """Holds its values in inner tensors, as the weights of a pre-quantised checkpoint do."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    def __new__(cls, levels, scale):
+        self = torch.Tensor._make_wrapper_subclass(cls, levels.shape, dtype=scale.dtype)
+        self.levels, self.scale = levels, scale
+        return self
+
+    def __tensor_flatten__(self):
+        return ["levels", "scale"], None
+
+    @staticmethod
+    def __tensor_unflatten__(inner, context, size, stride):
+        return Quantised(**inner)
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        if func is torch.ops.aten.detach.default:
+            return cls(args[0].levels, args[0].scale)
+        return func(*tree_map_only(cls, lambda weight: weight.levels * weight.scale, args), **(kwargs or {}))
+
+
+def test_a_quantised_weight_is_streamed_as_its_inner_tensors():
+    net = Net([5])
+    for block in net.stacks[0]:
+        weight = Quantised((block.up.weight * 100).to(torch.int8), torch.tensor(0.01))
+        block.up.weight = nn.Parameter(weight, requires_grad=False)
+    total, expected = sum(t.nbytes for t in net.state_dict().values()), net(X, in_order(5))
+    for block in net.stacks[0]:
+        block.calls.zero_()
+    with closing(Engine({"a": net}, [place("a", net)], Emulated())) as engine:
+        assert type(net.stacks[0][0].up.weight) is Placeholder
+        assert engine.usage["a"].weight < total
+        torch.testing.assert_close(net(X, in_order(5)), expected)
