@@ -182,6 +182,15 @@ spec:
                     pattern: ^([0-9]{1,18}([.][0-9]{1,9})?)(m|k|M|G|T|P|Ki|Mi|Gi|Ti|Pi)?$
                     x-kubernetes-int-or-string: true
                     description: 'For emulated only: bytes a second from host to device. Absent or 0: no limit.'
+                  memoryBudget:
+                    maxLength: 32
+                    maximum: 9007199254740991
+                    minimum: 0
+                    pattern: ^([0-9]{1,18}([.][0-9]{1,9})?)(m|k|M|G|T|P|Ki|Mi|Gi|Ti|Pi)?$
+                    x-kubernetes-int-or-string: true
+                    description: The device memory that each rank stays under, its context included. The worker
+                      measures its largest request, and keeps as many DiT blocks resident as the rest holds. Sizes
+                      that serving.limits leaves unset are then limited to one default request.
                 type: object
                 description: The device that each rank runs on.
               offload:
@@ -275,8 +284,8 @@ spec:
                     minimum: 0
                     type: number
                   hostWeightRuntimeMode:
-                    description: 'Ask for a host store shared between pods. There is none yet, so preferred falls
-                      back and required exits, both with HostStoreUnavailable. Default: disabled.'
+                    description: 'As hostStore.policy, which wins. The store itself is hostStore.claimName. Default:
+                      disabled.'
                     enum:
                     - disabled
                     - preferred
@@ -287,6 +296,33 @@ spec:
                     type: boolean
                 type: object
                 description: vLLM-Omni's older offload flags. They select the DiT alone.
+              hostStore:
+                properties:
+                  claimName:
+                    description: A PersistentVolumeClaim that the pods of one node share. Only on tmpfs can it be
+                      pinned.
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                    type: string
+                  policy:
+                    enum:
+                    - Preferred
+                    - Required
+                    type: string
+                    description: 'With no usable store, Preferred serves from a private copy and Required exits.
+                      Absent: Preferred, unless legacyOffload.hostWeightRuntimeMode is required.'
+                  maxSize:
+                    maxLength: 32
+                    maximum: 9007199254740991
+                    minimum: 0
+                    pattern: ^([0-9]{1,18}([.][0-9]{1,9})?)(m|k|M|G|T|P|Ki|Mi|Gi|Ti|Pi)?$
+                    x-kubernetes-int-or-string: true
+                    description: 'The most that all entries may take. Those that no worker uses are evicted, oldest
+                      first. Absent: nine tenths of the volume.'
+                required:
+                - claimName
+                type: object
+                description: One host copy of the offloaded weights for all pods of a node.
               parallel:
                 properties:
                   dataParallelSize:
@@ -295,16 +331,15 @@ spec:
                     minimum: 1
                     type: integer
                   tensorParallelSize:
-                    description: 'Ranks that split each layer between them. Default: 1.'
+                    description: 'Ranks that split each layer of a DiT, by the model''s own plan. Default: 1.'
                     maximum: 64
                     minimum: 1
                     type: integer
                   useHsdp:
-                    description: 'Shard the DiT over the data-parallel ranks with FSDP2. Default: false.'
+                    description: 'Shard the DiTs'' blocks over the data-parallel ranks with FSDP2. Default: false.'
                     type: boolean
                 type: object
-                description: 'Ranks in a pod: data times tensor, one device each. Workers run only the defaults
-                  so far, and exit with NotImplemented otherwise.'
+                description: 'Ranks in a pod: data times tensor, one device each.'
               cache:
                 properties:
                   backend:
@@ -315,19 +350,65 @@ spec:
                     - mag_cache
                     - cache_dit
                     type: string
+                  options:
+                    properties:
+                      threshold:
+                        maximum: 1000
+                        minimum: 0
+                        type: number
+                        description: 'The change below which blocks are skipped: higher is faster and less faithful.
+                          Absent: 0.05 for first_block, 0.06 for mag_cache and 0.08 for cache_dit.'
+                      magRatios:
+                        items:
+                          maximum: 1000
+                          minimum: 0
+                          type: number
+                        maxItems: 1000
+                        minItems: 1
+                        type: array
+                        description: 'For mag_cache: the model''s magnitude ratios, stretched to each request''s
+                          steps. Only FLUX.1 has built-in ones.'
+                      retentionRatio:
+                        maximum: 1
+                        minimum: 0
+                        type: number
+                        description: 'For mag_cache: the share of first steps that run whole. Absent: 0.2.'
+                      maxSkipSteps:
+                        maximum: 10000
+                        minimum: 1
+                        type: integer
+                        description: 'For mag_cache and cache_dit: the most steps in a row to skip. Absent: 3 for
+                          mag_cache, and no limit for cache_dit.'
+                      warmupSteps:
+                        maximum: 10000
+                        minimum: 2
+                        type: integer
+                        description: 'For cache_dit: the first steps, which run whole. Absent: 8.'
+                      computeBlocks:
+                        maximum: 10000
+                        minimum: 1
+                        type: integer
+                        description: 'For cache_dit: the first blocks, which always run. Absent: 8, or half of a
+                          list of blocks if that is fewer.'
+                    type: object
+                    description: The backend's settings.
                   promptEmbeddings:
-                    description: 'Reuse the embeddings of repeated prompts. Default: false.'
+                    description: 'Reuse the embeddings of repeated prompts, from 128 MiB of host memory a rank.
+                      Default: false.'
                     type: boolean
                 type: object
-                description: Caches. Workers run none so far, and exit with NotImplemented if one is set.
+                description: Caches.
               quantization:
-                description: 'Weight-only quantisation while loading. Workers run only none so far, and exit with
-                  NotImplemented otherwise. Default: none.'
+                description: 'Weight-only quantisation of the linear layers in the DiTs'' blocks, while loading.
+                  Default: none.'
                 enum:
                 - none
                 - int8
                 - fp8
                 type: string
+              compile:
+                description: 'Compile the DiTs'' blocks with torch.compile while warming up. Default: false.'
+                type: boolean
               fallbackPolicy:
                 description: 'Fail: a worker that would fall back exits with the reason instead. Default: Allow.'
                 enum:
@@ -563,7 +644,7 @@ spec:
                 : self.?legacyOffload.?enableDistributedLayerwiseOffload.orValue(false) && self.?legacyOffload.?dloUseAllgather.orValue(true)))'
               message: 'AllGatherCacheConflict: cache.backend cannot be used with AllGather (offload.layerOptions.*.weightTransfer,
                 or legacyOffload.dloUseAllgather) when parallel.dataParallelSize is above 1: each rank would skip
-                different blocks, and the collective would hang. Use weightTransfer: rank-local (or dloUseAllgather:
+                different blocks, and so need different collectives. Use weightTransfer: rank-local (or dloUseAllgather:
                 false), or cache.backend: none, or dataParallelSize: 1 with more replicas.'
               fieldPath: .cache.backend
             - rule: '!(self.?parallel.?dataParallelSize.orValue(1) > 1 && self.?cache.?promptEmbeddings.orValue(false)
@@ -621,6 +702,21 @@ spec:
                 is above 1: FSDP2 gathers each block, and the ranks would skip different ones. Use cache.backend:
                 none, or useHsdp: false, or dataParallelSize: 1.'
               fieldPath: .cache.backend
+            - rule: '!(self.?parallel.?useHsdp.orValue(false) && self.?parallel.?dataParallelSize.orValue(1) > 1
+                && (self.?quantization.orValue(''none'') != ''none'' || (has(self.offload) ? self.offload.mode ==
+                ''module'' && ''dit'' in self.offload.components : (self.?legacyOffload.?enableDistributedLayerwiseOffload.orValue(false)
+                ? ''distributed'' : self.?legacyOffload.?enableLayerwiseOffload.orValue(false) ? ''layer'' : self.?legacyOffload.?enableCpuOffload.orValue(false)
+                ? ''module'' : ''none'') == ''module'')))'
+              message: 'HsdpConflict: parallel.useHsdp cannot be used with quantization or with module offload of
+                the DiT when parallel.dataParallelSize is above 1: FSDP2 shards plain tensors, and never holds a
+                whole DiT. Use offload.mode: layer and quantization: none, or AllGather in place of useHsdp.'
+              fieldPath: .parallel.useHsdp
+            - rule: '!(self.?parallel.?tensorParallelSize.orValue(1) > 1 && has(self.model.loras) && size(self.model.loras)
+                > 0)'
+              message: 'TensorParallelLoraConflict: model.loras cannot be used when parallel.tensorParallelSize
+                is above 1: a model''s plan splits its own layers, not an adapter''s. Merge the adapter into the
+                checkpoint, or use tensorParallelSize: 1.'
+              fieldPath: .model.loras
             - rule: '!(self.?fallbackPolicy.orValue('''') == ''Fail'' && (has(self.offload) || (self.?legacyOffload.?enableDistributedLayerwiseOffload.orValue(false)
                 ? ''distributed'' : self.?legacyOffload.?enableLayerwiseOffload.orValue(false) ? ''layer'' : self.?legacyOffload.?enableCpuOffload.orValue(false)
                 ? ''module'' : ''none'') != ''none'') && (self.?quantization.orValue(''none'') != ''none'' || self.?parallel.?useHsdp.orValue(false)
@@ -660,6 +756,11 @@ spec:
               message: 'InvalidField: accelerator.linkRate sets the speed of an emulated link. Remove it, or use
                 accelerator.type: emulated.'
               fieldPath: .accelerator.linkRate
+            - rule: '!(self.?accelerator.?memoryBudget.hasValue() && self.?accelerator.?type.orValue(''cuda'') ==
+                ''cpu'')'
+              message: 'InvalidField: accelerator.memoryBudget limits a device''s memory, and cpu has none. Use
+                resources.limits.memory.'
+              fieldPath: .accelerator.memoryBudget
             - rule: '!(self.?rollout.?maxUnavailable.orValue(1) == 0 && self.?rollout.?maxSurge.orValue(0) == 0)'
               message: 'InvalidField: rollout.maxUnavailable and rollout.maxSurge are both 0, so no pod could be
                 replaced. Raise one.'
@@ -784,6 +885,9 @@ spec:
                       maxLength: 253
                       type: string
                       description: The commit of an hf:// model.
+                    residentBlocks:
+                      type: integer
+                      description: The blocks kept on the device under a memory budget.
                     reason:
                       maxLength: 63
                       pattern: ^[A-Z][A-Za-z0-9]*$

@@ -15,6 +15,10 @@ CONFIG_VERSION = 1
 
 def encode(name: str, spec: WorkerSpec) -> str:
     fields = spec.model_dump(mode="json", include=set(WorkerSpec.model_fields), exclude_defaults=True)
+    if (
+        spec.accelerator.memory_budget is not None
+    ):  # The budget chooses what is unset, so a default is a choice.
+        fields |= spec.model_dump(mode="json", include={"offload", "serving"}, exclude_unset=True)
     config = {"version": CONFIG_VERSION, "name": name, "spec": fields}
     # The kubelet expands $(NAME) in a variable's value. Written as an escape, a user's $ stays text.
     return json.dumps(config, sort_keys=True, separators=(",", ":")).replace("$", "\\u0024")

@@ -72,3 +72,9 @@ Quantity = Annotated[
     ),
 ]
 ObjectName = Annotated[str, Field(max_length=253, pattern=f"^{SUBDOMAIN}$")]
+
+
+def as_quantity(size: int) -> str:
+    """At least this many bytes, as a quantity that a person would write."""
+    unit = next((unit for unit in ("Gi", "Mi") if size >= 64 * _UNITS[unit]), "Ki")
+    return f"{-(-size // int(_UNITS[unit]))}{unit}"

@@ -34,7 +34,7 @@ class Reason(StrEnum):
         Kind.REFUSAL,
         "cache.backend cannot be used with AllGather (offload.layerOptions.*.weightTransfer, or "
         "legacyOffload.dloUseAllgather) when parallel.dataParallelSize is above 1: each rank would skip "
-        "different blocks, and the collective would hang.",
+        "different blocks, and so need different collectives.",
         "Use weightTransfer: rank-local (or dloUseAllgather: false), or cache.backend: none, or "
         "dataParallelSize: 1 with more replicas.",
     )
@@ -99,6 +99,20 @@ class Reason(StrEnum):
         "FSDP2 gathers each block, and the ranks would skip different ones.",
         "Use cache.backend: none, or useHsdp: false, or dataParallelSize: 1.",
     )
+    HSDP_CONFLICT = (
+        "HsdpConflict",
+        Kind.REFUSAL,
+        "parallel.useHsdp cannot be used with quantization or with module offload of the DiT when "
+        "parallel.dataParallelSize is above 1: FSDP2 shards plain tensors, and never holds a whole DiT.",
+        "Use offload.mode: layer and quantization: none, or AllGather in place of useHsdp.",
+    )
+    TENSOR_PARALLEL_LORA_CONFLICT = (
+        "TensorParallelLoraConflict",
+        Kind.REFUSAL,
+        "model.loras cannot be used when parallel.tensorParallelSize is above 1: a model's plan splits its "
+        "own layers, not an adapter's.",
+        "Merge the adapter into the checkpoint, or use tensorParallelSize: 1.",
+    )
     FALLBACK_CERTAIN = (
         "FallbackCertain",
         Kind.REFUSAL,
@@ -138,6 +152,24 @@ class Reason(StrEnum):
         "Leave room for a small pod beside the workers.",
     )
 
+    TENSOR_PARALLEL = (
+        "TensorParallel",
+        Kind.FALLBACK,
+        "Each rank holds a slice of the DiT, so the ordinary loader loads it. It is offloaded all the same.",
+        "Nothing, if tensor parallelism is wanted. Otherwise use parallel.tensorParallelSize: 1.",
+    )
+    HSDP = (
+        "Hsdp",
+        Kind.FALLBACK,
+        "FSDP2 shards the DiT, so the ordinary loader loads it. It is offloaded all the same.",
+        "AllGather moves the same bytes from one shared host copy: use it in place of parallel.useHsdp.",
+    )
+    ONLINE_QUANTIZATION = (
+        "OnlineQuantization",
+        Kind.FALLBACK,
+        "The DiT is quantised after the ordinary loader loads it. It is offloaded all the same.",
+        "Nothing, if quantisation is wanted. Otherwise use quantization: none.",
+    )
     NO_SAFETENSORS = (
         "NoSafetensors",
         Kind.FALLBACK,
@@ -208,8 +240,34 @@ class Reason(StrEnum):
     HOST_STORE_UNAVAILABLE = (
         "HostStoreUnavailable",
         Kind.FALLBACK,
-        "A shared host store was asked for and there is none, so the worker holds a private copy.",
-        "Use legacyOffload.hostWeightRuntimeMode: disabled.",
+        "A shared host store was asked for and cannot be used, so the worker holds a private copy.",
+        "Set hostStore.claimName to a claim with room that the worker's user may write to, or ask for no "
+        "store.",
+    )
+    HOST_STORE_STAGED = (
+        "HostStoreStaged",
+        Kind.FALLBACK,
+        "The host store is not on tmpfs, so it cannot be pinned and its blocks go through staging buffers.",
+        "Put the store's volume on tmpfs, or set offload.pinMemory: false.",
+    )
+    STREAMING_FROM_DISK = (
+        "StreamingFromDisk",
+        Kind.FALLBACK,
+        "The staged weights are larger than the room for page cache, so the disk is read again and again.",
+        "Raise resources.limits.memory, or keep more blocks on the device.",
+    )
+    CACHE_UNSUPPORTED = (
+        "CacheUnsupported",
+        Kind.FALLBACK,
+        "The cache cannot work on this model, so it is served without.",
+        "Choose another cache.backend or supply the option named, or turn the cache off.",
+    )
+    VAE_TILED = (
+        "VaeTiled",
+        Kind.FALLBACK,
+        "The largest request fits the memory budget only if the VAE works in tiles, which changes large "
+        "pictures slightly.",
+        "Raise accelerator.memoryBudget, or lower serving.limits.",
     )
     FRESH_MODEL_RETRY = (
         "FreshModelRetry",
@@ -327,6 +385,30 @@ class Reason(StrEnum):
         Kind.FATAL,
         "The device's memory ran out.",
         "Use offload.mode: layer for both components, fewer resident layers, or a smaller model.dtype.",
+    )
+    MEMORY_BUDGET_TOO_SMALL = (
+        "MemoryBudgetTooSmall",
+        Kind.FATAL,
+        "The weights that must be on the device and the largest request do not fit the memory budget.",
+        "Raise accelerator.memoryBudget, lower serving.limits, or offload more.",
+    )
+    PINNING_STUCK = (
+        "PinningStuck",
+        Kind.FATAL,
+        "The driver did not return from pinning host memory.",
+        "Check the node's kernel log, or set offload.pinMemory: false.",
+    )
+    PARALLELISM_UNSUPPORTED = (
+        "ParallelismUnsupported",
+        Kind.FATAL,
+        "This model cannot be split as parallel asks.",
+        "Use dataParallelSize with AllGather, which works on any model, or the size that the message names.",
+    )
+    COMPILE_FAILED = (
+        "CompileFailed",
+        Kind.FATAL,
+        "torch.compile failed on the model's blocks.",
+        "Use an image with a C++ compiler and Python's headers, or set compile: false.",
     )
     HOST_OUT_OF_MEMORY = (
         "HostOutOfMemory",

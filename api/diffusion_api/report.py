@@ -9,7 +9,7 @@ from typing import Literal, Self
 from pydantic import Field, ValidationError
 
 from diffusion_api.reasons import Failure
-from diffusion_api.record import Code, Count, Name, Record, Text, clip
+from diffusion_api.record import Code, Count, Name, Record, Seconds, Text, clip
 
 REPORT_BYTES = 256 * 1024
 TERMINATION_BYTES = 4096
@@ -59,6 +59,20 @@ class ComponentReport(Record):
     device_bytes: Count = 0
     pinned_bytes: Count = 0
     streamed_bytes: Count = 0
+    gathered_bytes: Count = 0
+    store: Name | None = None  # built | reused
+
+
+class BudgetReport(Record):
+    """How one rank spends accelerator.memoryBudget, and the largest request that it was measured for."""
+
+    budget_bytes: Count
+    context_bytes: Count
+    activation_bytes: Count
+    peak_bytes: Count = 0
+    max_pixels: Count
+    max_frames: Count
+    max_images: Count
 
 
 class Report(Record):
@@ -75,6 +89,14 @@ class Report(Record):
     host_bytes: Count | None = None  # The host memory that the weights are planned to need.
     ring_bytes: Count = 0
     prefetch_misses: Count = 0
+    stall_seconds: Seconds = 0.0  # Compute waited for weights.
+    link_seconds: Seconds = 0.0  # The link was busy, with `link_bytes`.
+    link_bytes: Count = 0
+    cached_passes: Count = 0
+    prompt_cache_hits: Count = 0
+    compilations: Count = 0
+    ranks: Count = 1
+    budget: BudgetReport | None = None
     error: Finding | None = None
     # Required, so that a garbled report never reads as "no fallback".
     fallback_reasons: list[Finding] = Field(max_length=MOST_ENTRIES)
@@ -97,6 +119,8 @@ class Report(Record):
             cut: dict[str, object]
             if report.components:
                 cut = {"components": []}
+            elif report.budget:
+                cut = {"budget": None}
             elif report.fallback_reasons:
                 cut = {"fallback_reasons": report.fallback_reasons[:-1]}
             elif report.device or report.pipeline or report.revision:

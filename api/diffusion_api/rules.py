@@ -63,6 +63,8 @@ _STRATEGY = (
     "? 'distributed' : self.offload.mode)"
 )
 _DATA_PARALLEL = _get("parallel.dataParallelSize", "1") + " > 1"
+_TENSOR_PARALLEL = _get("parallel.tensorParallelSize", "1") + " > 1"
+_QUANTISED = _get("quantization", _NONE) + " != 'none'"
 _HSDP = _get("parallel.useHsdp", "false")
 _CACHED = _get("cache.backend", _NONE) + " != 'none'"
 _TYPE = _get("accelerator.type", "'cuda'")
@@ -194,11 +196,29 @@ RULES = (
         lambda spec, _: spec.parallel.use_hsdp and _ranks_skip_blocks(spec),
     ),
     Rule(
+        Reason.HSDP_CONFLICT,
+        "parallel.useHsdp",
+        f"{_HSDP} && {_DATA_PARALLEL} && ({_QUANTISED} || (has(self.offload) ? self.offload.mode == 'module' "
+        f"&& 'dit' in self.offload.components : {_LEGACY_STRATEGY} == 'module'))",
+        lambda spec, policy: (
+            spec.parallel.sharded
+            and (
+                spec.quantization != "none"
+                or (policy.strategy == "model_level" and "dit" in policy.components)
+            )
+        ),
+    ),
+    Rule(
+        Reason.TENSOR_PARALLEL_LORA_CONFLICT,
+        "model.loras",
+        f"{_TENSOR_PARALLEL} && has(self.model.loras) && size(self.model.loras) > 0",
+        lambda spec, _: spec.parallel.tensor_parallel_size > 1 and bool(spec.model.loras),
+    ),
+    Rule(
         Reason.FALLBACK_CERTAIN,
         "fallbackPolicy",
         f"{_get('fallbackPolicy', _EMPTY)} == 'Fail' && (has(self.offload) || {_LEGACY_STRATEGY} != 'none') "
-        f"&& ({_get('quantization', _NONE)} != 'none' || {_HSDP} || "
-        f"{_get('parallel.tensorParallelSize', '1')} > 1 || {_TYPE} == 'cpu')",
+        f"&& ({_QUANTISED} || {_HSDP} || {_TENSOR_PARALLEL} || {_TYPE} == 'cpu')",
         lambda spec, policy: (
             spec.fallback_policy == "Fail" and policy.strategy != "none" and _always_falls_back(spec)
         ),
@@ -232,6 +252,13 @@ RULES = (
         lambda spec, _: spec.accelerator.link_rate is not None and spec.accelerator.type != "emulated",
         "accelerator.linkRate sets the speed of an emulated link. Remove it, or use accelerator.type: "
         "emulated.",
+    ),
+    Rule(
+        Reason.INVALID_FIELD,
+        "accelerator.memoryBudget",
+        f"{_has('accelerator.memoryBudget')} && {_TYPE} == 'cpu'",
+        lambda spec, _: spec.accelerator.memory_budget is not None and spec.accelerator.type == "cpu",
+        "accelerator.memoryBudget limits a device's memory, and cpu has none. Use resources.limits.memory.",
     ),
     Rule(
         Reason.INVALID_FIELD,

@@ -113,6 +113,12 @@ class Accelerator(Section):
     link_rate: Quantity | None = Field(
         None, description="For emulated only: bytes a second from host to device. Absent or 0: no limit."
     )
+    memory_budget: Quantity | None = Field(
+        None,
+        description="The device memory that each rank stays under, its context included. The worker measures "
+        "its largest request, and keeps as many DiT blocks resident as the rest holds. Sizes that "
+        "serving.limits leaves unset are then limited to one default request.",
+    )
 
     @property
     def resource(self) -> str | None:
@@ -177,22 +183,45 @@ class LegacyOffload(Section):
     )
     host_weight_runtime_mode: Literal["disabled", "preferred", "required"] = Field(
         "disabled",
-        description="Ask for a host store shared between pods. There is none yet, so preferred falls back "
-        "and required exits, both with HostStoreUnavailable.",
+        description="As hostStore.policy, which wins. The store itself is hostStore.claimName.",
     )
     pin_cpu_memory: bool = Field(True, description="As offload.pinMemory, which wins.")
+
+
+class HostStore(Section):
+    claim_name: ObjectName = Field(
+        description="A PersistentVolumeClaim that the pods of one node share. Only on tmpfs can it be pinned."
+    )
+    policy: Literal["Preferred", "Required"] | None = Field(
+        None,
+        description="With no usable store, Preferred serves from a private copy and Required exits. Absent: "
+        "Preferred, unless legacyOffload.hostWeightRuntimeMode is required.",
+    )
+    max_size: Quantity | None = Field(
+        None,
+        description="The most that all entries may take. Those that no worker uses are evicted, oldest "
+        "first. Absent: nine tenths of the volume.",
+    )
 
 
 class Parallel(Section):
     data_parallel_size: int = Field(
         1, ge=1, le=64, description="Ranks in a pod that take different requests."
     )
-    tensor_parallel_size: int = Field(1, ge=1, le=64, description="Ranks that split each layer between them.")
-    use_hsdp: bool = Field(False, description="Shard the DiT over the data-parallel ranks with FSDP2.")
+    tensor_parallel_size: int = Field(
+        1, ge=1, le=64, description="Ranks that split each layer of a DiT, by the model's own plan."
+    )
+    use_hsdp: bool = Field(
+        False, description="Shard the DiTs' blocks over the data-parallel ranks with FSDP2."
+    )
 
     @property
     def ranks(self) -> int:
         return self.data_parallel_size * self.tensor_parallel_size
+
+    @property
+    def sharded(self) -> bool:
+        return self.use_hsdp and self.data_parallel_size > 1
 
     @property
     def shared_bytes(self) -> int:
@@ -200,11 +229,51 @@ class Parallel(Section):
         return self.ranks * 2**29 if self.ranks > 1 else 0
 
 
+class CacheOptions(Section):
+    threshold: float | None = Field(
+        None,
+        ge=0,
+        le=1000,
+        description="The change below which blocks are skipped: higher is faster and less faithful. Absent: "
+        "0.05 for first_block, 0.06 for mag_cache and 0.08 for cache_dit.",
+    )
+    mag_ratios: list[Annotated[float, Field(ge=0, le=1000)]] | None = Field(
+        None,
+        min_length=1,
+        max_length=1000,
+        description="For mag_cache: the model's magnitude ratios, stretched to each request's steps. Only "
+        "FLUX.1 has built-in ones.",
+    )
+    retention_ratio: float | None = Field(
+        None, ge=0, le=1, description="For mag_cache: the share of first steps that run whole. Absent: 0.2."
+    )
+    max_skip_steps: int | None = Field(
+        None,
+        ge=1,
+        le=10_000,
+        description="For mag_cache and cache_dit: the most steps in a row to skip. Absent: 3 for mag_cache, "
+        "and no limit for cache_dit.",
+    )
+    warmup_steps: int | None = Field(
+        None, ge=2, le=10_000, description="For cache_dit: the first steps, which run whole. Absent: 8."
+    )
+    compute_blocks: int | None = Field(
+        None,
+        ge=1,
+        le=10_000,
+        description="For cache_dit: the first blocks, which always run. Absent: 8, or half of a list of "
+        "blocks if that is fewer.",
+    )
+
+
 class Cache(Section):
     backend: Literal["none", "first_block", "mag_cache", "cache_dit"] = Field(
         "none", description="A cache that skips DiT blocks on some steps."
     )
-    prompt_embeddings: bool = Field(False, description="Reuse the embeddings of repeated prompts.")
+    options: CacheOptions = Field(CacheOptions(), description="The backend's settings.")
+    prompt_embeddings: bool = Field(
+        False, description="Reuse the embeddings of repeated prompts, from 128 MiB of host memory a rank."
+    )
 
 
 class Defaults(Section):
@@ -302,19 +371,16 @@ class WorkerSpec(Section):
     legacy_offload: LegacyOffload = Field(
         LegacyOffload(), description="vLLM-Omni's older offload flags. They select the DiT alone."
     )
-    parallel: Parallel = Field(
-        Parallel(),
-        description="Ranks in a pod: data times tensor, one device each. Workers run only the defaults so "
-        "far, and exit with NotImplemented otherwise.",
+    host_store: HostStore | None = Field(
+        None, description="One host copy of the offloaded weights for all pods of a node."
     )
-    cache: Cache = Field(
-        Cache(), description="Caches. Workers run none so far, and exit with NotImplemented if one is set."
-    )
+    parallel: Parallel = Field(Parallel(), description="Ranks in a pod: data times tensor, one device each.")
+    cache: Cache = Field(Cache(), description="Caches.")
     quantization: Literal["none", "int8", "fp8"] = Field(
         "none",
-        description="Weight-only quantisation while loading. Workers run only none so far, and exit with "
-        "NotImplemented otherwise.",
+        description="Weight-only quantisation of the linear layers in the DiTs' blocks, while loading.",
     )
+    compile: bool = Field(False, description="Compile the DiTs' blocks with torch.compile while warming up.")
     fallback_policy: Literal["Allow", "Fail"] = Field(
         "Allow", description="Fail: a worker that would fall back exits with the reason instead."
     )
@@ -326,6 +392,16 @@ class WorkerSpec(Section):
         "The worker checks it against its platform.",
     )
     serving: Serving = Field(Serving(), description="The HTTP API's defaults and limits.")
+
+    @property
+    def store_policy(self) -> Literal["Preferred", "Required"] | None:
+        """How much a host store is wanted, in either form."""
+        legacy = self.legacy_offload.host_weight_runtime_mode
+        if self.host_store and self.host_store.policy:
+            return self.host_store.policy
+        if legacy == "required":
+            return "Required"
+        return "Preferred" if self.host_store or legacy == "preferred" else None
 
 
 class Spec(WorkerSpec):

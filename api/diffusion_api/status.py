@@ -41,6 +41,9 @@ class Worker(Record):
     backend: Name | None = Field(None, description="The offload strategy really enabled.")
     platform: Name | None = Field(None, description="The platform really used.")
     revision: Name | None = Field(None, description="The commit of an hf:// model.")
+    resident_blocks: int | None = Field(
+        None, description="The blocks kept on the device under a memory budget."
+    )
     reason: Code | None = Field(None, description="Why it is not ready.")
 
 

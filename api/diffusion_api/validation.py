@@ -17,6 +17,14 @@ from diffusion_api.spec import ACCELERATORS, Spec, WorkerSpec
 
 FieldPath = tuple[str | int, ...]
 S = TypeVar("S", bound=WorkerSpec)
+_READ_BY = {
+    "threshold": ("first_block", "mag_cache", "cache_dit"),
+    "magRatios": ("mag_cache",),
+    "retentionRatio": ("mag_cache",),
+    "maxSkipSteps": ("mag_cache", "cache_dit"),
+    "warmupSteps": ("cache_dit",),
+    "computeBlocks": ("cache_dit",),
+}
 
 
 @dataclass(frozen=True)
@@ -132,6 +140,16 @@ def _warnings(spec: WorkerSpec, policy: Policy) -> Iterator[Problem]:
             yield idle(f"legacyOffload.{option}", "without enableDistributedLayerwiseOffload.")
         elif option == "dloHostRegistrationLimitGib" and not policy.pin_memory:
             yield idle(f"legacyOffload.{option}", "with pinCpuMemory: false.")
+    if spec.parallel.use_hsdp and not spec.parallel.sharded:
+        yield idle(
+            "parallel.useHsdp", "on memory with dataParallelSize: 1, since one rank holds every shard."
+        )
+    on_demand = any(override.on_demand for override in spec.model.components.values())
+    if spec.host_store and policy.strategy == "none" and not on_demand:
+        yield idle("hostStore", "without an offload strategy.")
+    for option in spec.cache.options.model_dump(exclude_none=True):
+        if spec.cache.backend not in _READ_BY[option]:
+            yield idle(f"cache.options.{option}", f"unless cache.backend is {' or '.join(_READ_BY[option])}.")
     if not any(uri.startswith("hf://") for uri in spec.model.uris):
         hub = {"tokenSecretRef": spec.model.token_secret_ref, "cacheClaimName": spec.model.cache_claim_name}
         yield from (idle(f"model.{name}", "unless model.uri is hf://.") for name in hub if hub[name])

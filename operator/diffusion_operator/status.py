@@ -204,6 +204,9 @@ def _worker(view: PodView) -> Worker:
         backend=report.backend if report else None,
         platform=report.platform if report else None,
         revision=report.revision if report else None,
+        resident_blocks=sum(c.resident_blocks for c in report.components)
+        if report and report.budget
+        else None,
         reason=reason,
     )
 

@@ -75,6 +75,10 @@ class Stream:
             if platform.early:
                 platform.land(self.clock)
 
+    def run(self, work):
+        self.platform.running = self
+        work()
+
     def synchronize(self):
         self.platform.call("synchronize")
         self.platform.host_waits_for(self.clock)

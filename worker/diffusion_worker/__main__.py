@@ -18,7 +18,6 @@ from diffusion_api.reasons import Failure, Reason
 from diffusion_api.report import Finding, Report, Stage
 from diffusion_api.spec import WorkerSpec
 from diffusion_worker.runtime.imports import uncollected
-from diffusion_worker.runtime.support import check_supported
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -59,7 +58,6 @@ def serve(
         from diffusion_worker.weights.sources import Folders
     with _reported(Stage.STARTING, termination_log):
         name, spec = _read_spec(file, name)
-        check_supported(spec)
         api_key = _api_key(spec)
     if commit and spec.model.uri.startswith("hf://"):
         pinned = spec.model.model_copy(update={"uri": f"{spec.model.uri.partition('@')[0]}@{commit}"})
@@ -92,7 +90,6 @@ def preflight(
         from diffusion_worker.weights.sources import Folders
     with _reported(Stage.PLANNING, termination_log), uncollected():
         _, spec = _read_spec(file, name)
-        check_supported(spec)
         _api_key(spec)
         folders = Folders(claims_dir, cache_dir.expanduser())
         report = (

@@ -112,11 +112,14 @@ def _storage(spec: Spec) -> tuple[list[Object], list[Object]]:
             {"persistentVolumeClaim": {"claimName": cache_claim}} if cache_claim else {"emptyDir": {}}
         )
         mounts.append({"name": CACHE_VOLUME, "mountPath": CACHE_DIR})
+    store_claim = spec.host_store.claim_name if spec.host_store else None
+    claims = [source.claim for source in sources if isinstance(source, uri.ClaimModel)]
     # The whole claim, not a subPath: a Hub snapshot is links into a sibling folder.
-    for index, claim in enumerate(dict.fromkeys(s.claim for s in sources if isinstance(s, uri.ClaimModel))):
+    for index, claim in enumerate(filter(None, dict.fromkeys([*claims, store_claim]))):
         volume = CACHE_VOLUME if claim == cache_claim else f"claim-{index}"
-        volumes.setdefault(volume, {"persistentVolumeClaim": {"claimName": claim, "readOnly": True}})
-        mounts.append({"name": volume, "mountPath": f"{names.CLAIMS_DIR}/{claim}", "readOnly": True})
+        access = {} if claim == store_claim else {"readOnly": True}
+        volumes.setdefault(volume, {"persistentVolumeClaim": {"claimName": claim} | access})
+        mounts.append({"name": volume, "mountPath": f"{names.CLAIMS_DIR}/{claim}"} | access)
     if shared := spec.parallel.shared_bytes:  # NCCL needs more than the runtime's 64 MB.
         volumes["shm"] = {"emptyDir": {"medium": "Memory", "sizeLimit": f"{shared >> 20}Mi"}}
         mounts.append({"name": "shm", "mountPath": "/dev/shm"})

@@ -24,11 +24,13 @@ class Usage:
     resident: int = 0
     pinned: int = 0
     streamed: int = 0
+    gathered: int = 0
     visiting: int = 0
     most_visiting: int = 0
 
-    def arrive(self, size: int) -> None:
-        self.streamed += size
+    def arrive(self, size: int, gathered: int = 0) -> None:
+        self.streamed += size - gathered
+        self.gathered += gathered
         self.visiting += size
         self.most_visiting = max(self.most_visiting, self.visiting)
 
@@ -74,6 +76,16 @@ class Bundle:
         for placeholder, (place, *_) in zip(self._placeholders, self._places, strict=True):
             placeholder.fetch = partial(fetch, place)
 
+    def read(self, place: Place) -> torch.Tensor:
+        """A copy of one weight, from the host's."""
+        return self.parcel.read(
+            next(
+                n
+                for n, ((table, name), *_) in enumerate(self._places)
+                if table is place[0] and name == place[1]
+            )
+        )
+
     def at(self, memory: torch.Tensor) -> Assignment:
         """What points the model at this bundle in these device bytes."""
         return self._assignment(
@@ -93,6 +105,16 @@ class Bundle:
 def assign(assignment: Assignment) -> None:
     for table, name, tensor in assignment:
         table[name] = tensor
+
+
+def detached(output: Any, addresses: range) -> Any:
+    """A block may return a view of its own weights, which the next at these addresses would overwrite."""
+    if isinstance(output, torch.Tensor):
+        plain = type(output) in (torch.Tensor, nn.Parameter)
+        return output.clone() if plain and output.data_ptr() in addresses else output
+    if type(output) in (tuple, list):
+        return type(output)([detached(item, addresses) for item in output])
+    return output
 
 
 def _closed(place: Place) -> torch.Tensor:

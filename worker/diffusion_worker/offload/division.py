@@ -28,7 +28,7 @@ def size_of(group: Group) -> int:
 
 def divide(model: nn.Module, placement: Placement) -> Division:
     """Buffers stay, since a model may write to them. So do adapters, and what two blocks share."""
-    blocks = {model.get_submodule(path): path for path in placement.blocks if placement.mode == "streamed"}
+    blocks = {model.get_submodule(path): path for path in placement.blocks if placement.by_block}
     division = Division(moving={path: [] for path in blocks.values()})
     tensors: dict[int, tuple[set[str | None], dict[tuple[int, str], Place]]] = {}
     for module, block in _walk(model, blocks, "" if placement.mode == "turns" else None):

@@ -1,44 +1,39 @@
 """One call puts models' weights where their placements say, and returns what undoes it."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
+from typing import cast
 
 import torch
 from torch import nn
 
 from diffusion_api.reasons import Failure, Reason
-from diffusion_worker.offload.bundle import Bundle, Usage, assign
-from diffusion_worker.offload.division import Group, divide, size_of
+from diffusion_worker.offload.allgather import AllGather, slots_bytes
+from diffusion_worker.offload.bundle import assign
+from diffusion_worker.offload.division import size_of
+from diffusion_worker.offload.holdings import Block, Holdings
 from diffusion_worker.offload.link import Link
+from diffusion_worker.offload.lockstep import Carrier, Lockstep
 from diffusion_worker.offload.order import Order
 from diffusion_worker.offload.placement import Placement
 from diffusion_worker.offload.ring import Ring, ring_bytes
 from diffusion_worker.offload.turns import Turns
-from diffusion_worker.offload.undo import transaction, wrap
-from diffusion_worker.platforms.base import Platform
-from diffusion_worker.weights.parcel import can_pack
-from diffusion_worker.weights.pinning import Pinner, return_freed_memory
+from diffusion_worker.offload.undo import Method, transaction, wrap
+from diffusion_worker.platforms.base import Platform, Stopwatch
+from diffusion_worker.platforms.team import Team
+from diffusion_worker.weights.host_memory import return_freed_memory
+from diffusion_worker.weights.pinning import Guard, Pinner
+from diffusion_worker.weights.store import Store
 
 _ENTRY_METHODS = ("forward", "encode", "decode")  # No pipeline calls a VAE's forward.
-
-
-@dataclass
-class _Weights:
-    """All bundles, by what is done with them."""
-
-    resident: list[Bundle] = field(default_factory=list)
-    streamed: list[tuple[nn.Module, Bundle]] = field(default_factory=list)
-    successors: list[int] = field(default_factory=list)
-    turns: dict[str, list[Bundle]] = field(default_factory=dict)
-    moving: list[tuple[str, Bundle]] = field(default_factory=list)
 
 
 class Engine:
     """The engine takes the weights out of the models: after `close`, or a failed start, load fresh ones.
 
-    `pin_budget` is the most bytes to pin, or None for no limit. With `pin` off, all weights are staged.
+    `pin_budget` is the most bytes to pin, or None for as many as host memory has room for. With `pin` off,
+    all weights are staged. Every rank of a team makes and closes its engine at the same point.
     """
 
     def __init__(
@@ -48,131 +43,183 @@ class Engine:
         platform: Platform,
         pin: bool = True,
         pin_budget: int | None = None,
+        *,
+        team: Team | None = None,
+        store: Store | None = None,
+        guard: Guard = nullcontext,
     ) -> None:
-        self.usage = {placement.name: Usage() for placement in placements}
-        self.fallbacks: list[Failure] = []
         self.ring: Ring | None = None
         self.ring_bytes = 0
-        self._platform = platform
+        self._models, self._placements, self._platform, self._team = (
+            models,
+            placements,
+            platform,
+            team or Team(),
+        )
         self._turns: Turns | None = None
+        self._lockstep: Lockstep | None = None
+        self._links: list[Link] = []
+        self._stalls: list[Stopwatch] = []
         with transaction() as undo:
             undo.callback(platform.release_cached)
-            weights = _Weights()
-            for placement in placements:
-                self._take(models[placement.name], placement, weights, undo)
-            # Device memory comes first: it is the likeliest to be short, and pinning is slow.
-            ring_memory = self._lay_arena(weights)
-            if pin:
-                self._pin(weights, pin_budget, undo)
-            self._staged = {name for name, bundle in weights.moving if not bundle.parcel.pinned}
-            if weights.moving:
-                link = self._open_link(weights, ring_memory, undo)
-                self._stream(weights, ring_memory, link, undo)
-                self._take_turns(models, placements, weights, link, undo)
             self._undo = undo
+            held = Holdings(models, placements, platform, self._team, store, undo)
+            self.usage, self.fallbacks = held.usage, held.fallbacks
+            # Device memory comes first: it is the likeliest to be short, and pinning is slow.
+            ring_memory, slots_memory = self._lay_arena(held)
+            pinner = Pinner(platform, self._team, pin_budget, guard, undo)
+            self._settle(held, pinner, pin, store)
+            with guard():  # Staging buffers are pinned too.
+                link = self._open_link([*held.placed("streamed"), *held.placed("turns")])
+                gathered = held.placed("gathered")
+                carrier = self._all_gather(gathered, slots_memory) if gathered else None
+            if link:
+                self._stream(held.placed("streamed"), ring_memory, link)
+                self._take_turns(held.placed("turns"), link)
+            if carrier:
+                self._keep_step([(block.placement.name, block.module) for block in gathered], carrier)
+            self._shard(held, pinner, pin)
+            self.fallbacks += pinner.fallbacks([block.bundle.parcel for block in held.moving])
+
+    @property
+    def misses(self) -> int:
+        return sum(part.misses for part in (self.ring, self._lockstep) if part)
+
+    @property
+    def stall_seconds(self) -> float:
+        return sum(stopwatch.read()[0] for stopwatch in self._stalls)
+
+    def link_totals(self) -> tuple[float, int]:
+        """How long the link has been busy, and with how many bytes."""
+        totals = [link.busy.read() for link in self._links]
+        return sum(seconds for seconds, _ in totals), sum(size for _, size in totals)
 
     def finish(self) -> None:
         """Call after each request, whether or not it succeeded."""
-        if self._turns:
-            self._turns.finish()
-        if self.ring:
-            self.ring.finish()
+        for part in (self._lockstep, self._turns, self.ring):
+            if part:
+                part.finish()
 
     def reads_source(self, name: str) -> bool:
         """Whether some of a component's weights are still read from where its loader left them."""
-        return name in self._staged
+        return name in self._unmoved
 
     def close(self) -> None:
         self._undo.close()
 
-    def _take(self, model: nn.Module, placement: Placement, weights: _Weights, undo: ExitStack) -> None:
-        usage, division = self.usage[placement.name], divide(model, placement)
-        usage.non_block = size_of(division.fixed)
-        usage.weight = usage.non_block + sum(map(size_of, division.moving.values()))
-        undo.callback(_forget, division.fixed)
-        self._upload(division.fixed)
-        first = len(weights.streamed)
-        for path, group in division.moving.items():
-            bundle = Bundle(group, usage, self._platform.device)
-            undo.callback(bundle.close)
-            if path in placement.resident:
-                weights.resident.append(bundle)
-                continue
-            weights.moving.append((placement.name, bundle))
-            if placement.mode == "turns":
-                weights.turns.setdefault(placement.name, []).append(bundle)
-            else:
-                weights.streamed.append((model.get_submodule(path), bundle))
-                weights.successors.append(len(weights.streamed))
-        if placement.role == "dit" and len(weights.streamed) > first:
-            weights.successors[-1] = first  # A DiT runs again for the next step.
+    def _lay_arena(self, held: Holdings) -> tuple[torch.Tensor, torch.Tensor]:
+        """Allocate the arena, fill its resident blocks, and return the ring and AllGather's slots."""
 
-    def _upload(self, group: Group) -> None:
-        for places in group:
-            tensor = places[0][0][places[0][1]]
-            moved = self._platform.upload(tensor) if can_pack(tensor) else tensor.to(self._platform.device)
-            if isinstance(tensor, nn.Parameter) and not isinstance(moved, nn.Parameter):
-                moved = nn.Parameter(moved, requires_grad=False)
-            assign([(table, name, moved) for table, name in places])
+        def sizes(blocks: Sequence[Block]) -> list[int]:
+            return [block.bundle.parcel.size for block in blocks]
+
+        slots = (
+            ring_bytes(sizes(held.placed("streamed"))),
+            slots_bytes(sizes(held.placed("gathered")), self._team.data_size),
+        )
+        self.ring_bytes = sum(slots)
+        parts = [*sizes(held.resident), *slots]
+        arena = self._platform.allocate(sum(parts))
+        self._undo.callback(lambda _: None, arena)  # Held until every stream has drained.
+        *homes, ring, gathering = arena.split(parts)
+        for block, memory in zip(held.resident, homes, strict=True):
+            block.bundle.parcel.fill(memory)
+            block.bundle.parcel.drop()
+            block.bundle.usage.resident += block.bundle.parcel.weight_bytes
+            assign(block.bundle.at(memory))
         return_freed_memory()
+        return ring, gathering
 
-    def _lay_arena(self, weights: _Weights) -> torch.Tensor:
-        """Allocate the arena, fill its resident blocks, and return the rest of it for the ring."""
-        self.ring_bytes = ring_bytes([bundle.parcel.size for _, bundle in weights.streamed])
-        sizes = [bundle.parcel.size for bundle in weights.resident]
-        arena = self._platform.allocate(sum(sizes) + self.ring_bytes)
-        for bundle, memory in zip(weights.resident, arena[: sum(sizes)].split(sizes), strict=True):
-            bundle.parcel.fill(memory)
-            bundle.parcel.drop()
-            bundle.usage.resident += bundle.parcel.weight_bytes
-            assign(bundle.at(memory))
-        return arena[sum(sizes) :]
-
-    def _pin(self, weights: _Weights, budget: int | None, undo: ExitStack) -> None:
-        pinner = Pinner(self._platform, budget, undo)
+    def _settle(self, held: Holdings, pinner: Pinner, pin: bool, store: Store | None) -> None:
+        staged = held.stored if store and pin and held.stored and not store.can_be_pinned else []
+        for name in staged:
+            message = f"{name} is in a store that is not on tmpfs."
+            self.fallbacks.append(Failure(Reason.HOST_STORE_STAGED, message, name))
         # The DiT's blocks are copied at every step, and the encoders' once a request: so from the end.
-        for name, bundle in reversed(weights.moving):
-            pinner.pin(bundle.parcel, name)
-            bundle.usage.pinned += bundle.parcel.size if bundle.parcel.pinned else 0
-        self.fallbacks += pinner.fallbacks()
+        parcels = [(block.placement.name, block.bundle.parcel) for block in reversed(held.moving)]
+        pinner.settle([(name, parcel) for name, parcel in parcels if name not in staged], pin)
+        for name, parcel in parcels:
+            self.usage[name].pinned += parcel.size if parcel.pinned else 0
+        self._unmoved = {name for name, parcel in parcels if not parcel.pinned and parcel.home is None}
 
-    def _open_link(self, weights: _Weights, ring_memory: torch.Tensor, undo: ExitStack) -> Link:
-        undo.callback(lambda _: None, ring_memory)  # Held until the link has drained.
-        link = Link(self._platform, [b.parcel for _, b in weights.moving if not b.parcel.pinned], undo)
+    def _open_link(self, blocks: Sequence[Block]) -> Link | None:
+        if not blocks:
+            return None
+        staged = [block.bundle.parcel for block in blocks if not block.bundle.parcel.pinned]
+        link = Link(self._platform, staged, self._undo)
+        self._note(link, link.stalled)
+        return link
+
+    def _all_gather(self, blocks: Sequence[Block], memory: torch.Tensor) -> Carrier:
+        carrier = AllGather(
+            [block.bundle for block in blocks], memory, self._platform, self._team, self._undo
+        )
+        self._note(carrier.link, carrier.stalled)
+        return carrier
+
+    def _note(self, link: Link, stalled: Stopwatch) -> None:
+        self._links.append(link)
+        self._stalls.append(stalled)
         if link.refusal:
             message = f"The staging buffers are not pinned: the driver said: {link.refusal}."
             self.fallbacks.append(Failure(Reason.PINNING_FAILED, message))
-        return link
 
-    def _stream(self, weights: _Weights, memory: torch.Tensor, link: Link, undo: ExitStack) -> None:
-        if not weights.streamed:
+    def _stream(self, blocks: Sequence[Block], memory: torch.Tensor, link: Link) -> None:
+        if not blocks:
             return
-        order = Order([block % len(weights.streamed) for block in weights.successors])
-        self.ring = Ring([bundle for _, bundle in weights.streamed], order, memory, link, self._platform)
-        undo.callback(self.ring.close)
-        for index, (module, _) in enumerate(weights.streamed):
-            wrap(module, "forward", partial(self.ring.around, index), undo)
+        owners = [block.placement for block in blocks]
+        successors = [(index + 1) % len(blocks) for index in range(len(blocks))]
+        for index, owner in enumerate(owners):
+            if owner.role == "dit" and owner not in owners[index + 1 : index + 2]:
+                successors[index] = owners.index(owner)  # A DiT runs again for the next step.
+        self.ring = Ring([block.bundle for block in blocks], Order(successors), memory, link, self._platform)
+        self._undo.callback(self.ring.close)
+        for index, block in enumerate(blocks):
+            wrap(block.module, "forward", partial(self.ring.around, index), self._undo)
         self.ring.finish()
 
-    def _take_turns(
-        self,
-        models: Mapping[str, nn.Module],
-        placements: Sequence[Placement],
-        weights: _Weights,
-        link: Link,
-        undo: ExitStack,
-    ) -> None:
-        if not weights.turns:
+    def _take_turns(self, blocks: Sequence[Block], link: Link) -> None:
+        if not blocks:
             return
-        self._turns = Turns(weights.turns, link, self._platform)
-        for placement in placements:
+        names = {block.placement.name for block in blocks}
+        bundles = {name: [block.bundle for block in blocks if block.placement.name == name] for name in names}
+        self._turns = Turns(bundles, link, self._platform)
+        for placement in self._placements:
             # A helper that stays on the device, such as a ControlNet, runs within the DiT's turn.
             if placement.role != "other" or placement.mode == "turns":
-                for method in filter(partial(hasattr, models[placement.name]), _ENTRY_METHODS):
-                    wrap(models[placement.name], method, partial(self._turns.around, placement.name), undo)
+                self._wrap_entries(placement.name, partial(self._turns.around, placement.name))
 
+    def _shard(self, held: Holdings, pinner: Pinner, pin: bool) -> None:
+        if not held.to_shard:
+            return
+        from diffusion_worker.offload.fsdp import Fsdp, Home  # It takes a second to import.
 
-def _forget(group: Group) -> None:
-    for places in group:
-        for table, name in places:
-            table[name] = None
+        carrier, blocks = Fsdp(self._platform, self._team, self._undo), []
+        self._stalls.append(carrier.stalled)
+        for placement, path, group in held.to_shard:
+            name, home = placement.name, "device"
+            if path not in placement.resident:
+                size = size_of(group)
+                home = (
+                    "pinned" if pin and pinner.claim(name, size // self._team.data_size, size) else "pageable"
+                )
+            blocks.append((name, module := self._models[name].get_submodule(path)))
+            carrier.add(module, group, cast(Home, home), self.usage[name])
+        carrier.start()
+        self._keep_step(blocks, carrier)
+
+    def _keep_step(self, blocks: Sequence[tuple[str, nn.Module]], carrier: Carrier) -> None:
+        owners = [name for name, _ in blocks]
+        self._lockstep = lockstep = Lockstep(owners, carrier, self._team)
+        self._undo.callback(lockstep.close)
+        for index, (_, module) in enumerate(blocks):
+            wrap(module, "forward", partial(lockstep.around_block, index), self._undo)
+        for placement in self._placements:
+            if (name := placement.name) in owners:
+                wrap(self._models[name], "forward", partial(lockstep.around_model, name), self._undo)
+            elif placement.role != "other":
+                self._wrap_entries(name, lockstep.around_other)
+
+    def _wrap_entries(self, name: str, wrapper: Callable[[Method], Method]) -> None:
+        for method in filter(partial(hasattr, self._models[name]), _ENTRY_METHODS):
+            wrap(self._models[name], method, wrapper, self._undo)

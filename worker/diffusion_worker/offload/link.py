@@ -7,7 +7,7 @@ from itertools import cycle
 
 import torch
 
-from diffusion_worker.platforms.base import PinError, Platform
+from diffusion_worker.platforms.base import PinError, Platform, Stream
 from diffusion_worker.weights.parcel import Parcel
 
 STAGING_BUFFERS = 3
@@ -25,9 +25,14 @@ class Berth:
 
 
 class Link:
-    def __init__(self, platform: Platform, staged: Sequence[Parcel], undo: ExitStack) -> None:
+    """`consumer` is the stream that uses what arrives, and by default the compute stream."""
+
+    def __init__(
+        self, platform: Platform, staged: Sequence[Parcel], undo: ExitStack, consumer: Stream | None = None
+    ) -> None:
         self.refusal: PinError | None = None
-        self._compute, self._stream = platform.compute, platform.stream()
+        self._compute, self._stream = consumer or platform.compute, platform.stream()
+        self.busy, self.stalled = platform.stopwatch(self._stream), platform.stopwatch(self._compute)
         self._feeder = ThreadPoolExecutor(1, "feeder")
         size = min(STAGING_BYTES, max((parcel.size for parcel in staged), default=0))
         try:
@@ -52,12 +57,13 @@ class Link:
 
     def receive(self, berth: Berth) -> None:
         """Hold compute until the copies have landed."""
-        if (
-            berth.issuing
-        ):  # A wait sees only records already issued: before this lap's, it would see the last.
+        self.stalled.start()
+        # A wait sees only records already issued: before this lap's, it would see the last.
+        if berth.issuing:
             berth.issuing.result()
             berth.issuing = None
         self._compute.wait(berth.ready)
+        self.stalled.stop()
 
     def release(self, berth: Berth) -> None:
         """Let copies into the berth once the compute issued so far has run."""
@@ -68,6 +74,7 @@ class Link:
 
     def _issue(self, cargo: Cargo, berth: Berth) -> None:
         self._stream.wait(berth.free)
+        self.busy.start()
         for parcel, memory in cargo:
             start = 0
             for chunk in parcel.pinned:
@@ -76,6 +83,7 @@ class Link:
                 start = end
             while start < parcel.size:
                 start += self._stage(parcel, start, memory)
+        self.busy.stop(sum(parcel.size for parcel, _ in cargo))
         self._stream.record(berth.ready)
 
     def _stage(self, parcel: Parcel, start: int, memory: torch.Tensor) -> int:

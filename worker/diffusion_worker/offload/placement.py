@@ -1,6 +1,6 @@
 """Decides where each component's weights live. It reads skeletons, so it needs no weights and no device."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from diffusion_api.policy import Policy, resolve
@@ -15,13 +15,29 @@ _RUN_ORDER: tuple[Role, ...] = ("text_encoder", "image_encoder", "other", "dit",
 
 @dataclass(frozen=True)
 class Placement:
-    """device: it stays there. streamed: its blocks pass through the ring. turns: it visits whole."""
+    """device: it stays there. streamed: its blocks pass through the ring. turns: it visits whole.
+
+    gathered: as streamed, but each replica copies a share. sharded: FSDP2 holds a shard of each block, on the
+    device for the resident ones.
+    """
 
     name: str
     role: Role
-    mode: Literal["device", "streamed", "turns"] = "device"
+    mode: Literal["device", "streamed", "turns", "gathered", "sharded"] = "device"
     blocks: tuple[str, ...] = ()
     resident: frozenset[str] = frozenset()
+
+    @property
+    def by_block(self) -> bool:
+        return self.mode not in ("device", "turns")
+
+    @property
+    def offloaded(self) -> bool:
+        """Whether its weights stay on the host, as far as the spec decides."""
+        return self.mode != "device" and not (self.mode == "sharded" and self.resident == set(self.blocks))
+
+    def keeping(self, count: int) -> "Placement":
+        return replace(self, resident=frozenset(self.blocks[n] for n in spread(count, len(self.blocks))))
 
 
 @dataclass(frozen=True)
@@ -42,10 +58,13 @@ def arrange(survey: Survey, spec: WorkerSpec, can_offload: bool) -> Arrangement:
     components = sorted(survey.components, key=lambda component: _RUN_ORDER.index(component.role))
     overrides = spec.model.components
     placements = [_place(c, overrides.get(c.name, ComponentOverride()), policy) for c in components]
-    on_device = tuple(Placement(c.name, c.role) for c in components)
+    on_device = tuple(
+        Placement(c.name, c.role, blocks=p.blocks) for c, p in zip(components, placements, strict=True)
+    )
     if not can_offload and (policy.components or any(p.mode != "device" for p in placements)):
         message = f"The {spec.accelerator.type} platform has no separate device memory to offload from."
-        return Arrangement("none", on_device, (Failure(Reason.OFFLOAD_UNSUPPORTED, message),))
+        spread_out = tuple(_over_replicas(p, spec, policy) for p in on_device)
+        return Arrangement("none", spread_out, (Failure(Reason.OFFLOAD_UNSUPPORTED, message),))
 
     fallbacks = []
     roles = {component.role for component in components}
@@ -61,7 +80,20 @@ def arrange(survey: Survey, spec: WorkerSpec, can_offload: bool) -> Arrangement:
     if fallbacks and spec.offload:
         raise fallbacks[0]
     enabled = any(p.mode != "device" and p.role in policy.components for p in placements)
-    return Arrangement(policy.strategy if enabled else "none", tuple(placements), tuple(fallbacks))
+    spread_out = tuple(_over_replicas(p, spec, policy) for p in placements)
+    return Arrangement(policy.strategy if enabled else "none", spread_out, tuple(fallbacks))
+
+
+def _over_replicas(placement: Placement, spec: WorkerSpec, policy: Policy) -> Placement:
+    if spec.parallel.sharded and placement.role == "dit":
+        if placement.mode == "turns" or not placement.blocks:
+            why = "is onDemand" if placement.blocks else "has no list of blocks"
+            message = f"useHsdp cannot shard {placement.name}, which {why}."
+            raise Failure(Reason.PARALLELISM_UNSUPPORTED, message, placement.name)
+        kept = placement.resident if placement.mode == "streamed" else frozenset(placement.blocks)
+        return replace(placement, mode="sharded", resident=kept)
+    gathers = placement.role in policy.allgather and spec.parallel.data_parallel_size > 1
+    return replace(placement, mode="gathered") if gathers and placement.mode == "streamed" else placement
 
 
 def _place(component: Component, override: ComponentOverride, policy: Policy) -> Placement:
@@ -70,8 +102,9 @@ def _place(component: Component, override: ComponentOverride, policy: Policy) ->
     selected = role in policy.components
     if override.on_demand or (selected and policy.strategy == "model_level"):
         return Placement(name, role, "turns", tuple(named or topology.find_blocks(model)))
-    if not selected:
+    if not selected and role != "dit":
         return Placement(name, role)
-    blocks = tuple(named or topology.find_blocks(model))
-    resident = spread(policy.resident_layers if role == "dit" else 0, len(blocks))
-    return Placement(name, role, "streamed", blocks, frozenset(blocks[index] for index in resident))
+    placement = Placement(
+        name, role, "streamed" if selected else "device", tuple(named or topology.find_blocks(model))
+    )
+    return placement.keeping(policy.resident_layers if selected and role == "dit" else 0)

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from diffusion_worker.offload.bundle import Bundle, Place, assign
+from diffusion_worker.offload.bundle import Bundle, Place, assign, detached
 from diffusion_worker.offload.link import Berth, Link
 from diffusion_worker.offload.order import Order
 from diffusion_worker.platforms.base import Platform
@@ -52,7 +52,7 @@ class Ring:
         def streamed(*args: Any, **kwargs: Any) -> Any:
             slot = self._enter(block)
             try:
-                return self._detached(forward(*args, **kwargs))
+                return detached(forward(*args, **kwargs), self._addresses)
             finally:
                 self._leave(block, slot)
 
@@ -119,12 +119,3 @@ class Ring:
             return weight.clone()
         finally:
             self._leave(block, slot)
-
-    def _detached(self, output: Any) -> Any:
-        """A block may return a view of its own weights, which the slot's next tenant would overwrite."""
-        if isinstance(output, torch.Tensor):
-            plain = type(output) in (torch.Tensor, torch.nn.Parameter)
-            return output.clone() if plain and output.data_ptr() in self._addresses else output
-        if type(output) in (tuple, list):
-            return type(output)([self._detached(item) for item in output])
-        return output

@@ -10,7 +10,17 @@ from typing import Any
 import torch
 
 from diffusion_api.reasons import Failure, Reason, describe
-from diffusion_worker.platforms.base import PIN_CHUNK, PORTABLE_ATTENTION, Event, PinError, Platform, Stream
+from diffusion_worker.platforms.base import (
+    PIN_CHUNK,
+    PORTABLE_ATTENTION,
+    Event,
+    Memory,
+    PinError,
+    Platform,
+    Stopwatch,
+    Stream,
+)
+from diffusion_worker.platforms.device_meters import AllocatorMemory, EventStopwatch
 
 _OLD_DRIVER = (
     "too old",
@@ -22,8 +32,8 @@ _SMALLEST_CHUNK = 2**20
 
 
 class DeviceStream:
-    def __init__(self, module: Any, stream: Any) -> None:
-        self._module, self._stream = module, stream
+    def __init__(self, module: Any, stream: Any, index: int) -> None:
+        self._module, self._stream, self._index = module, stream, index
 
     def wait(self, event: Any) -> None:
         self._stream.wait_event(event)
@@ -32,10 +42,13 @@ class DeviceStream:
         self._stream.record_event(event)
 
     def copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
+        self.run(lambda: target.copy_(source, non_blocking=True))
+
+    def run(self, work: Callable[[], object]) -> None:
         # A new thread is on device 0, and leaving the block below would open a context there.
-        self._module.set_device(target.device)
+        self._module.set_device(self._index)
         with self._module.stream(self._stream):
-            target.copy_(source, non_blocking=True)
+            work()
 
     def synchronize(self) -> None:
         self._stream.synchronize()
@@ -52,7 +65,7 @@ class TorchDevice(Platform):
         self.device = torch.device(self.device_type, index)
         self.module.set_device(index)
         self.device_name = self.module.get_device_name(index)
-        self.compute = DeviceStream(self.module, self.module.current_stream(self.device))
+        self.compute = DeviceStream(self.module, self.module.current_stream(self.device), index)
 
     def build_problem(self) -> str | None:
         """Why this torch cannot drive the device, whatever the node has."""
@@ -83,7 +96,7 @@ class TorchDevice(Platform):
         raise Failure(Reason.DRIVER_TOO_OLD if old else Reason.ACCELERATOR_MISSING, message)
 
     def stream(self) -> Stream:
-        return DeviceStream(self.module, self.module.Stream(self.device))
+        return DeviceStream(self.module, self.module.Stream(self.device), self.index)
 
     def event(self) -> Event:
         event = self.module.Event(**self.event_options)
@@ -104,6 +117,12 @@ class TorchDevice(Platform):
                 raise PinError(describe(error)) from error
             size -= length
         return chunks
+
+    def stopwatch(self, stream: Stream) -> Stopwatch:
+        return EventStopwatch(stream, lambda: self.module.Event(enable_timing=True))
+
+    def memory(self) -> Memory:
+        return AllocatorMemory(self.module, self.index)
 
     def release_cached(self) -> None:
         self.module.empty_cache()

@@ -55,6 +55,16 @@ def _cast_vae_inputs(vae: Any, method: Method) -> Method:
     return cast
 
 
+def tile(pipeline: Any) -> bool:
+    """Let the VAEs work picture by picture and tile by tile. Returns whether any can."""
+    able = [model for model in pipeline.components.values() if hasattr(model, "use_tiling")]
+    for vae in able:
+        vae.enable_tiling()
+        if hasattr(vae, "use_slicing"):
+            vae.enable_slicing()
+    return bool(able)
+
+
 def check_attention(backend: str | None, platform: type[Platform]) -> None:
     if backend is None:
         return

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from diffusion_api.report import Report
+from diffusion_api.spec import WorkerSpec
 
 # What a job starts from besides its prompt: nothing, an image, or an image and a mask.
 Task = Literal["generate", "edit", "inpaint"]
@@ -32,6 +33,29 @@ class Abilities:
     ignores_guidance: bool
     classes: int  # Of a class-conditional model, as are the labels.
     labels: Mapping[str, int]
+
+
+@dataclass(frozen=True)
+class Again:
+    """A start from the plan failed. All ranks are to start afresh, with the ordinary loader."""
+
+    cause: str
+
+
+@dataclass(frozen=True)
+class Orders:
+    """The first thing that a rank hears. `meeting` is a path at which the ranks find each other."""
+
+    spec: WorkerSpec
+    meeting: str
+    again: Again | None = None
+
+
+@dataclass(frozen=True)
+class Pinning:
+    """A call to the driver that may hang is under way, or has ended."""
+
+    under_way: bool
 
 
 @dataclass(frozen=True)
@@ -70,7 +94,10 @@ class RequestError(Exception):
 
 @dataclass(frozen=True)
 class Done:
-    """`outcome` is a RequestError, or uint8 pixels as [picture or frame, height, width, channel]."""
+    """`outcome` is a RequestError, or uint8 pixels as [picture or frame, height, width, channel].
+
+    Of a replica's ranks, only the first sends pixels.
+    """
 
     outcome: Any
     report: Report

@@ -1,35 +1,65 @@
 """What a worker will do with a model, foreseen from configs and headers. It needs no device."""
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from torch import nn
+
 from diffusion_api.policy import resolve
 from diffusion_api.reasons import Failure, Reason
-from diffusion_api.report import ComponentReport, Finding
+from diffusion_api.report import Finding
 from diffusion_api.spec import WorkerSpec
-from diffusion_worker.offload.division import divide, size_of
 from diffusion_worker.offload.placement import Placement, arrange
-from diffusion_worker.offload.ring import SLOTS, ring_bytes
-from diffusion_worker.weights.parcel import aligned
-from diffusion_worker.weights.plan import dtype_name
+from diffusion_worker.platforms.team import Team
+from diffusion_worker.runtime import caches, prompt_cache
+from diffusion_worker.runtime.sizing import Sized, ring_bytes_of
+from diffusion_worker.weights import reshaping
+from diffusion_worker.weights.plan import NeedsCast, Plan
 from diffusion_worker.weights.survey import Component, Survey
 
 
 @dataclass(frozen=True)
 class Forecast:
+    """`plans` has the components that load from the checkpoint's mapping. The rest need their own loader."""
+
+    spec: WorkerSpec
     pipeline: str
     backend: str
-    placements: tuple[Placement, ...]
-    components: list[ComponentReport]
-    ring_bytes: int
-    host_bytes: int  # What cannot be reclaimed: weights that are pinned or cast, and /dev/shm.
+    parts: tuple[Sized, ...]
+    plans: dict[str, Plan]
     fallbacks: list[Failure]
+
+    @property
+    def placements(self) -> list[Placement]:
+        return [part.placement for part in self.parts]
+
+    @property
+    def device_bytes(self) -> int:
+        """The most weight bytes on one device at a time."""
+        visits = [part.moving_bytes for part in self.parts if part.placement.mode == "turns"]
+        return (
+            sum(part.staying_bytes for part in self.parts)
+            + ring_bytes_of(self.parts)
+            + max(visits, default=0)
+        )
+
+    @property
+    def host_bytes(self) -> int:
+        """What cannot be reclaimed: weights that are pinned or converted, and /dev/shm."""
+        pin, parallel = resolve(self.spec).pin_memory, self.spec.parallel
+        held = sum(part.moving_bytes for part in self.parts if pin or not part.mapped)  # Replicas share it.
+        return held * parallel.tensor_parallel_size + parallel.shared_bytes
 
     def report_fields(self) -> dict[str, Any]:
         return {
-            name: getattr(self, name)
-            for name in ("pipeline", "backend", "components", "ring_bytes", "host_bytes")
+            "pipeline": self.pipeline,
+            "backend": self.backend,
+            "ranks": self.spec.parallel.ranks,
+            "components": [part.report(resolve(self.spec).pin_memory) for part in self.parts],
+            "ring_bytes": ring_bytes_of(self.parts),
+            "host_bytes": self.host_bytes,
         }
 
 
@@ -38,29 +68,25 @@ def forecast(found: Survey, spec: WorkerSpec, can_offload: bool) -> Forecast:
     for component in found.components:
         if isinstance(component.plan, Failure) and _is_hopeless(component, component.plan):
             raise component.plan
-    arrangement, pinned = arrange(found, spec, can_offload), resolve(spec).pin_memory
-    by_name = {component.name: component for component in found.components}
-    reports, slots, unplanned, host_bytes = [], [], [], 0
+    arrangement, components = arrange(found, spec, can_offload), {c.name: c for c in found.components}
+    parts, plans, fallbacks = [], {}, list(arrangement.fallbacks)
     for placement in arrangement.placements:
-        component = by_name[placement.name]
-        report, blocks = _size_up(component, placement, pinned)
-        reports.append(report)
-        slots += blocks
-        if placement.mode != "device" and isinstance(component.plan, Failure):
-            unplanned.append(component.plan)
-            host_bytes += report.weight_bytes - report.non_block_bytes - report.resident_bytes
-        else:
-            host_bytes += report.pinned_bytes
-    offloading = any(placement.mode != "device" for placement in arrangement.placements)
-    return Forecast(
-        pipeline=found.pipeline.__name__,
-        backend=arrangement.backend,
-        placements=arrangement.placements,
-        components=reports,
-        ring_bytes=ring_bytes(slots),
-        host_bytes=host_bytes + spec.parallel.shared_bytes,
-        fallbacks=[*arrangement.fallbacks, *unplanned, *(_host_store(spec) if offloading else ())],
-    )
+        component = components[placement.name]
+        plan = next(_layout_changes(component, spec), component.plan)
+        if placement.offloaded and isinstance(plan, Failure):
+            fallbacks.append(plan)
+        if isinstance(plan, NeedsCast):
+            plans[component.name] = plan.bindings
+        elif placement.offloaded and not isinstance(plan, Failure):
+            plans[component.name] = plan
+        mapped = placement.offloaded and not isinstance(plan, Failure)
+        skeleton = _as_loaded(component, placement, spec)
+        parts.append(Sized.of(skeleton, placement, component.dtype, mapped, spec.parallel.data_parallel_size))
+    fallbacks += _host_store(spec, arrangement.placements)
+    dits = {c.name: c.skeleton for c in found.components if c.role == "dit"}
+    fallbacks += caches.objections(spec.cache, dits)
+    fallbacks += prompt_cache.objections(spec.cache, found.pipeline)
+    return Forecast(spec, found.pipeline.__name__, arrangement.backend, tuple(parts), plans, fallbacks)
 
 
 def tolerate(failures: Sequence[Failure], spec: WorkerSpec) -> list[Finding]:
@@ -71,6 +97,11 @@ def tolerate(failures: Sequence[Failure], spec: WorkerSpec) -> list[Finding]:
     return [Finding.of(failure) for failure in failures]
 
 
+def pin_cap(spec: WorkerSpec) -> int | None:
+    distributed = resolve(spec).strategy == "distributed_layer_wise"
+    return (distributed and int(spec.legacy_offload.dlo_host_registration_limit_gib * 2**30)) or None
+
+
 def _is_hopeless(component: Component, failure: Failure) -> bool:
     """transformers lets a class name tensors that it does without, and only its loader knows them all."""
     dispensable = getattr(component.skeleton, "_keys_to_ignore_on_load_missing", None)
@@ -79,37 +110,45 @@ def _is_hopeless(component: Component, failure: Failure) -> bool:
     )
 
 
-def _size_up(component: Component, placement: Placement, pinned: bool) -> tuple[ComponentReport, list[int]]:
-    """A component's report as it will be, and the room that each of its streamed blocks needs."""
-    division = divide(component.skeleton, placement)
-    moving = [group for path, group in division.moving.items() if path not in placement.resident]
-    sizes = sorted(map(size_of, moving), reverse=True)
-    rooms = [sum(aligned(size_of([places])) for places in group) for group in moving]
-    fixed, blocks = size_of(division.fixed), sum(map(size_of, division.moving.values()))
-    streamed = placement.mode == "streamed"
-    planned = placement.mode != "device" and not isinstance(component.plan, Failure)
-    report = ComponentReport(
-        name=component.name,
-        role=component.role,
-        dtype=dtype_name(component.dtype),
-        placement=placement.mode,
-        backing="checkpoint_mmap" if planned else "ordinary_loader",
-        blocks=len(placement.blocks),
-        resident_blocks=len(placement.resident),
-        weight_bytes=fixed + blocks,
-        non_block_bytes=fixed,
-        resident_bytes=blocks - sum(sizes),
-        device_bytes=fixed + blocks - (sum(sizes[SLOTS:]) if streamed else 0),
-        pinned_bytes=sum(rooms) if pinned else 0,
-    )
-    return report, rooms if streamed else []
+def _layout_changes(component: Component, spec: WorkerSpec) -> Iterator[Failure]:
+    name, parallel = component.name, spec.parallel
+    if component.role != "dit":
+        return
+    if (slices := parallel.tensor_parallel_size) > 1:
+        yield Failure(Reason.TENSOR_PARALLEL, f"{name} is split over {slices} ranks.", name)
+    if parallel.use_hsdp:
+        yield Failure(
+            Reason.HSDP, f"{name} is loaded for FSDP2, with {parallel.data_parallel_size} shards.", name
+        )
+    if spec.quantization != "none":
+        yield Failure(Reason.ONLINE_QUANTIZATION, f"{name} is quantised to {spec.quantization}.", name)
 
 
-def _host_store(spec: WorkerSpec) -> list[Failure]:
-    mode = spec.legacy_offload.host_weight_runtime_mode
-    failure = Failure(
-        Reason.HOST_STORE_UNAVAILABLE, f"hostWeightRuntimeMode is {mode}, and there is no store."
-    )
-    if mode == "required":
-        raise failure
-    return [failure] if mode == "preferred" else []
+def _as_loaded(component: Component, placement: Placement, spec: WorkerSpec) -> nn.Module:
+    if not any(_layout_changes(component, spec)):
+        return component.skeleton
+    if isinstance(component.plan, Failure) and "pre-quantised" in component.plan.message:
+        message = f"{component.plan.message} It cannot be split, sharded or quantised again."
+        raise Failure(Reason.CUSTOM_WEIGHT_LOADER, message, component.name)
+    skeleton, team = copy.deepcopy(component.skeleton), Team()
+    team.tensor_size = spec.parallel.tensor_parallel_size
+    reshaping.apply(component.name, skeleton, placement.blocks, spec.quantization, team)
+    return skeleton
+
+
+def _host_store(spec: WorkerSpec, placements: Sequence[Placement]) -> Iterator[Failure]:
+    offloaded = [placement for placement in placements if placement.offloaded]
+    if not spec.store_policy or not offloaded:
+        return
+    if spec.host_store:
+        lacking = {
+            p.name: f"FSDP2 holds the shards of {p.name} itself." for p in offloaded if p.mode == "sharded"
+        }
+    else:
+        mode = spec.legacy_offload.host_weight_runtime_mode
+        lacking = {"": f"hostWeightRuntimeMode is {mode}, and hostStore.claimName is not set."}
+    for name, message in lacking.items():
+        failure = Failure(Reason.HOST_STORE_UNAVAILABLE, message, name or None)
+        if spec.store_policy == "Required":
+            raise failure
+        yield failure

@@ -1,6 +1,6 @@
 """The rank's process: `python -m diffusion_worker.runtime.rank FD INDEX`.
 
-It gets the spec, opens its device while the supervisor fetches the model, gets the sources, starts, and
+It gets its orders, opens its device while the supervisor fetches the model, gets the sources, starts, and
 then runs one job at a time. Its last word after a failure is a report with the error.
 """
 
@@ -10,64 +10,97 @@ import os
 import signal
 import sys
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
+
+import torch
 
 from diffusion_api.reasons import Failure, Reason, describe
 from diffusion_api.report import Finding, Report, Stage
 from diffusion_worker.platforms.registry import open_platform
+from diffusion_worker.platforms.team import Team
 from diffusion_worker.runtime.imports import uncollected
-from diffusion_worker.runtime.messages import Done, Job, Ready, RequestError, Step
+from diffusion_worker.runtime.messages import Again, Done, Job, Orders, Pinning, Ready, RequestError, Step
 
 log = logging.getLogger("diffusion_worker.rank")
 _PR_SET_PDEATHSIG = 1
 
 
 class _Steps:
-    """Reports each step of one job, and ends the job when the supervisor asks."""
+    """Reports each step of one job, and ends the job when the supervisor asks.
 
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
+    The ranks of a replica vote before each step and at the end, so that all stop at the same point.
+    """
+
+    def __init__(self, connection: Connection, team: Team) -> None:
+        self._connection, self._team = connection, team
         self._last: float | None = None
+        self._stopped = False
 
     def __call__(self) -> None:
-        if self._connection.poll():  # During a job, only a Cancel can come.
+        if cancelled := self._connection.poll():  # During a job, only a Cancel can come.
             self._connection.recv()
+        if self._team.vote(cancelled):
+            self._stopped = True
             raise RequestError(499, "The request was cancelled.")
         now = time.perf_counter()
-        self._connection.send(Step(self._last and now - self._last))
+        if self._team.slice == 0:
+            self._connection.send(Step(self._last and now - self._last))
         self._last = now
+
+    def end(self) -> None:
+        if not self._stopped:
+            self._team.vote(True)
 
 
 def serve(connection: Connection, index: int) -> None:
-    report = Report(stage=Stage.STARTING, fallback_reasons=[])
+    report, team = Report(stage=Stage.STARTING, fallback_reasons=[]), Team()
 
-    def tell(latest: Report) -> None:
+    def tell(latest: Report | Again) -> None:
         nonlocal report
-        report = latest
+        if isinstance(latest, Again) or latest.error:
+            _let_a_death_be_seen(team)
+        else:
+            report = latest
         connection.send(latest)
 
+    @contextmanager
+    def guard() -> Iterator[None]:
+        connection.send(Pinning(True))
+        try:
+            yield
+        finally:
+            connection.send(Pinning(False))
+
     try:
-        spec = connection.recv()
+        orders: Orders = connection.recv()
+        spec, parallel = orders.spec, orders.spec.parallel
         platform = open_platform(spec.accelerator, index)
+        torch.set_num_threads(max(1, torch.get_num_threads() // parallel.ranks))
         # diffusers takes seconds to import, which a missing device need not wait for.
         with uncollected():
             from diffusion_worker.runtime.startup import Session
 
-        session = Session(spec, platform, tell)
-        session.start(connection.recv())
+        team = Team.join(
+            index, parallel.data_parallel_size, parallel.tensor_parallel_size, orders.meeting, platform
+        )
+        session = Session(spec, platform, tell, team, guard)
+        session.start(connection.recv(), orders.again)
         _silence_libraries()
         report = session.report()
         connection.send(Ready(report, session.abilities))
         while True:
             if isinstance(job := connection.recv(), Job):  # A Cancel may come after its job has ended.
-                session.runner.on_step = _Steps(connection)
+                session.runner.on_step = steps = _Steps(connection, team)
+                outcome: object
                 try:
-                    connection.send(Done(session.runner.run(job), session.report()))
+                    pixels = session.runner.run(job)
+                    outcome = None if team.slice else pixels
                 except RequestError as error:
-                    connection.send(Done(error, session.report()))
-    except (EOFError, ConnectionError):
-        return
+                    outcome = error
+                steps.end()
+                connection.send(Done(outcome, session.report()))
     except Exception as error:
         if not isinstance(error, Failure) or error.__cause__:
             log.exception("Rank %d failed", index)
@@ -75,7 +108,13 @@ def serve(connection: Connection, index: int) -> None:
         failure = (
             error if isinstance(error, Failure) else Failure(unnamed, f"Rank {index}: {describe(error)}")
         )
-        connection.send(report.model_copy(update={"error": Finding.of(failure)}))
+        with suppress(OSError):  # The supervisor has gone.
+            tell(report.model_copy(update={"error": Finding.of(failure)}))
+
+
+def _let_a_death_be_seen(team: Team) -> None:
+    """When a rank is killed, the others' collectives fail. The supervisor must name it, not them."""
+    time.sleep(1 if team.size > 1 else 0)
 
 
 def _silence_libraries() -> None:

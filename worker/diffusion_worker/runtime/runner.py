@@ -3,7 +3,8 @@
 import logging
 import traceback
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,10 @@ from diffusion_worker.offload.engine import Engine
 from diffusion_worker.offload.undo import Method, wrap
 from diffusion_worker.platforms.base import Platform
 from diffusion_worker.runtime import abilities, adapt
+from diffusion_worker.runtime.caches import BlockCache
+from diffusion_worker.runtime.compiling import CompileError
 from diffusion_worker.runtime.messages import Abilities, Job, RequestError, Task
+from diffusion_worker.runtime.prompt_cache import PromptCache
 from diffusion_worker.weights.checkpoint import FileWatch
 
 log = logging.getLogger(__name__)
@@ -37,14 +41,20 @@ class Runner:
     ) -> None:
         self.pipeline, self.engine = pipeline, engine
         self.on_step: Callable[[], None] = lambda: None
-        self._dits, self._platform, self._watch, self._undo = dits, platform, watch, undo
+        self.cache: BlockCache | None = None
+        self.prompts: PromptCache | None = None
+        self.counting: Callable[[], AbstractContextManager[object]] = nullcontext
+        self.dits_run: set[int] = set()
+        self.dits, self._platform, self._watch, self._undo = dits, platform, watch, undo
         self._has_loras = hasattr(pipeline, "get_list_adapters") and any(
             getattr(model, "peft_config", None) for model in pipeline.components.values()
         )
         self._tasks: dict[Task, Any] = {}
         self._drawing_on_device: set[Any] = set()
-        for dit in dits:  # Not every pipeline has a callback for steps, but each calls its DiT.
-            wrap(dit, "forward", self._stepping, undo)
+        for index, dit in enumerate(
+            dits
+        ):  # Not every pipeline has a callback for steps, but each calls its DiT.
+            wrap(dit, "forward", partial(self._stepping, index), undo)
 
     def warm_up(self) -> Abilities:
         """Find what the pipeline starts from, by running it once."""
@@ -57,7 +67,13 @@ class Runner:
         for pipeline in set(tasks.values()):
             if hasattr(pipeline, "check_inputs"):
                 wrap(pipeline, "check_inputs", _blaming_the_request, self._undo)
-        return abilities.describe(self.pipeline, self._tasks, self._dits, (pixels.shape[2], pixels.shape[1]))
+            if self.prompts and hasattr(pipeline, "encode_prompt"):
+                wrap(pipeline, "encode_prompt", self.prompts.around, self._undo)
+        if self.cache:
+            with self.counting():
+                self.cache.prove()
+            self.engine.finish()
+        return abilities.describe(self.pipeline, self._tasks, self.dits, (pixels.shape[2], pixels.shape[1]))
 
     def run(self, job: Job) -> NDArray[np.uint8]:
         """Raises RequestError where the worker can go on, and Failure where it cannot."""
@@ -65,6 +81,8 @@ class Runner:
         try:
             pixels = self.floats(job)
         except Exception as error:
+            if isinstance(error, Failure) and not isinstance(error, CompileError):
+                raise
             outcome = error if isinstance(error, RequestError) else self._explain(error)
         else:
             self._watch.check()
@@ -101,11 +119,15 @@ class Runner:
         try:
             if self._has_loras:
                 adapt.choose_lora(self.pipeline, job.lora)
-            with torch.no_grad():
+            if self.prompts:
+                self.prompts.context = job.lora
+            with torch.no_grad(), self.counting():
                 arguments = abilities.spelled_for(pipeline, job.arguments)
                 result = pipeline(**arguments, generator=generator, output_type="np")
         finally:
             self.engine.finish()
+            if self.cache:
+                self.cache.finish()
         if self._tasks and any(getattr(result, "nsfw_content_detected", None) or ()):  # It blacks them out.
             raise RequestError(
                 400, "The model's safety checker withheld a picture.", "prompt", "moderation_blocked"
@@ -115,9 +137,10 @@ class Runner:
             raise ValueError(f"its output has the shape {output.shape}, which is neither pictures nor video")
         return output.reshape(-1, *output.shape[-3:])
 
-    def _stepping(self, forward: Method) -> Method:
+    def _stepping(self, index: int, forward: Method) -> Method:
         def step(*args: Any, **kwargs: Any) -> Any:
             self.on_step()
+            self.dits_run.add(index)
             return forward(*args, **kwargs)
 
         return step
@@ -130,13 +153,16 @@ class Runner:
             for task in (task for task, name in needs.items() if name is None or name in declared):
                 try:
                     return self._try(self.pipeline, task, shrunk), shrunk, task
-                except torch.OutOfMemoryError:
+                except (torch.OutOfMemoryError, Failure):
                     raise
                 except Exception as error:
                     log.warning("A warm-up for the task '%s' failed: %s", task, describe(error))
                     errors.append((traceback.format_exc(), describe(error)))
                     if isinstance(error, RuntimeError):  # From torch: no input was missing.
                         break
+        if "DTensor" in errors[0][1]:
+            message = "The model uses a weight outside its block, where useHsdp leaves only a shard."
+            raise Failure(Reason.PARALLELISM_UNSUPPORTED, message)
         log.error("The first warm-up failed with %s", errors[0][0])
         raise Failure(Reason.WARMUP_FAILED, f"{type(self.pipeline).__name__} failed: {errors[0][1]}")
 
@@ -146,7 +172,7 @@ class Runner:
             return True
         try:
             self._try(sibling, task, shrunk)
-        except torch.OutOfMemoryError:
+        except (torch.OutOfMemoryError, Failure):
             raise
         except Exception as error:
             log.info("The model takes no input_reference: %s", describe(error))
@@ -154,7 +180,7 @@ class Runner:
         return True
 
     def _try(self, pipeline: Any, task: Task, shrunk: Shrunk) -> NDArray[Any]:
-        step = abilities.size_step(pipeline, self._dits)
+        step = abilities.size_step(pipeline, self.dits)
         side = -(-_WARM_UP_LATENT_SIDE * abilities.latent_scale(pipeline) // step) * step
         wanted: dict[str, Any] = {
             "prompt": "a",

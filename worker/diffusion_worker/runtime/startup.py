@@ -1,29 +1,28 @@
-"""Starts a pipeline as one transaction: survey, arrange, load, enable, warm up."""
+"""Starts a pipeline as one transaction: survey, arrange, fit the budget, load, enable, warm up."""
 
 import gc
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from diffusion_api.policy import resolve
-from diffusion_api.reasons import Failure, Reason, describe
-from diffusion_api.report import Report, Stage
+from diffusion_api.reasons import Failure, Reason
+from diffusion_api.report import Finding, Report, Stage
 from diffusion_api.spec import WorkerSpec
-from diffusion_worker.offload.engine import Engine
-from diffusion_worker.offload.placement import Placement
 from diffusion_worker.offload.undo import transaction
 from diffusion_worker.platforms.base import Platform
-from diffusion_worker.runtime import adapt, planning
-from diffusion_worker.runtime.messages import Abilities
+from diffusion_worker.platforms.team import Team
+from diffusion_worker.runtime import adapt, assembly, caches, planning
+from diffusion_worker.runtime.assembly import Recipe, failing_as
+from diffusion_worker.runtime.budget import Budget, Measure
+from diffusion_worker.runtime.messages import Abilities, Again
+from diffusion_worker.runtime.readings import with_readings
 from diffusion_worker.runtime.runner import Runner
-from diffusion_worker.weights import loading
-from diffusion_worker.weights.checkpoint import FileWatch
+from diffusion_worker.weights.pinning import Guard
 from diffusion_worker.weights.sources import Sources
-from diffusion_worker.weights.survey import Survey, survey
+from diffusion_worker.weights.survey import survey
 
 log = logging.getLogger(__name__)
 # Failures of the attempt itself. The others are the spec's or the checkpoint's, and would recur.
@@ -31,64 +30,65 @@ _RETRIED = (Reason.BACKEND_FAILED, Reason.WARMUP_FAILED, Reason.DEVICE_OUT_OF_ME
 
 
 class Session:
-    """A pipeline on one device. `start` either ends warm, or raises a Failure with everything undone."""
+    """A pipeline on one device. `start` either ends warm, or raises a Failure with everything undone.
+
+    In a team, undoing needs the other ranks, which may be waiting for this one. So a rank first tells of its
+    failure, and the supervisor ends them all, or starts them `Again`.
+    """
 
     runner: Runner
     abilities: Abilities
 
     def __init__(
-        self, spec: WorkerSpec, platform: Platform, tell: Callable[[Report], None] = lambda _: None
+        self,
+        spec: WorkerSpec,
+        platform: Platform,
+        tell: Callable[[Report | Again], None] = lambda _: None,
+        team: Team | None = None,
+        guard: Guard = nullcontext,
     ) -> None:
-        self._spec, self._platform, self._tell, self._policy = spec, platform, tell, resolve(spec)
+        self._spec, self._platform, self._tell, self._team, self._guard = (
+            spec,
+            platform,
+            tell,
+            team or Team(),
+            guard,
+        )
         self._report = Report(
             stage=Stage.STARTING, platform=platform.name, device=platform.device_name, fallback_reasons=[]
         )
-        self._engine: Engine | None = None
+        self._budget: Budget | None = None
+        self._measure: Measure | None = None
         self._undo = ExitStack()
 
-    def start(self, sources: Sources) -> None:
+    def start(self, sources: Sources, again: Again | None = None) -> None:
+        if self._spec.accelerator.memory_budget is not None:
+            self._budget = Budget(self._spec, self._platform, self._team)
         self._update(stage=Stage.PLANNING, revision=sources.revision)
-        adapt.check_attention(self._spec.attention_backend, type(self._platform))
-        found, placements = self._plan(sources)
-        planned = {c.name for c in self._report.components if c.backing == "checkpoint_mmap"}
-        try:
-            return self._attempt(found, placements, planned, sources)
-        except Failure as failure:
-            if not planned or failure.reason not in _RETRIED:
-                raise
-            log.exception("Starting from the plan failed")
-            first = str(failure)
-        # Only out here is the failed attempt, which the traceback held, free to go.
-        found = replace(
-            found, components=tuple(replace(c, skeleton=torch.nn.Module()) for c in found.components)
-        )
-        gc.collect()
-        self._platform.release_cached()
-        self._fall_back([Failure(Reason.FRESH_MODEL_RETRY, f"The first start failed with {first}")])
-        ordinary = [c.model_copy(update={"backing": "ordinary_loader"}) for c in self._report.components]
-        self._update(components=ordinary)
-        return self._attempt(found, placements, set(), sources)
+        self._recipe = first = self._plan(sources)
+        foreseen = self._report.fallback_reasons
+        if not again:
+            try:
+                return self._start()
+            except Failure as failure:
+                if self._team.size > 1 or not (again := self._again_after(failure)):
+                    raise
+                log.exception("Starting from the plan failed")
+            self._collect()
+        parts = tuple(replace(part, mapped=False) for part in first.forecast.parts)
+        self._recipe = replace(first, forecast=replace(first.forecast, plans={}, parts=parts))
+        self._update(fallback_reasons=foreseen, **self._recipe.forecast.report_fields())
+        self._fall_back([Failure(Reason.FRESH_MODEL_RETRY, f"The first start failed with {again.cause}")])
+        return self._start()
 
     def close(self) -> None:
         self._undo.close()
 
     def report(self) -> Report:
-        if not (engine := self._engine):
+        if not hasattr(self, "runner"):
             return self._report
-        components = []
-        for component in self._report.components:
-            usage = engine.usage[component.name]
-            measured = {
-                "weight_bytes": usage.weight,
-                "non_block_bytes": usage.non_block,
-                "resident_bytes": usage.resident,
-                "device_bytes": usage.non_block + usage.resident + usage.most_visiting,
-                "pinned_bytes": usage.pinned,
-                "streamed_bytes": usage.streamed,
-            }
-            components.append(component.model_copy(update=measured))
-        ring = {"ring_bytes": engine.ring_bytes, "prefetch_misses": engine.ring.misses if engine.ring else 0}
-        return self._report.model_copy(update={"components": components} | ring)
+        budget = self._budget.report(self._measure) if self._budget and self._measure else None
+        return with_readings(self._report, self.runner, self._recipe).model_copy(update={"budget": budget})
 
     def _update(self, **changes: Any) -> None:
         self._report = self._report.model_copy(update=changes)
@@ -100,70 +100,115 @@ class Session:
             log.warning("Falling back: %s", failure)
         self._update(fallback_reasons=[*self._report.fallback_reasons, *findings])
 
-    def _plan(self, sources: Sources) -> tuple[Survey, tuple[Placement, ...]]:
-        found = survey(sources.root, self._spec.model)
-        forecast = planning.forecast(found, self._spec, self._platform.can_offload)
+    def _again_after(self, failure: Failure) -> Again | None:
+        return Again(str(failure)) if self._recipe.forecast.plans and failure.reason in _RETRIED else None
+
+    def _collect(self) -> None:
+        """Call outside `except`: a traceback holds the attempt that failed."""
+        vars(self).pop("runner", None)
+        gc.collect()
+        self._platform.release_cached()
+
+    def _plan(self, sources: Sources) -> Recipe:
+        spec = self._spec
+        adapt.check_attention(spec.attention_backend, type(self._platform))
+        found = survey(sources.root, spec.model)
+        forecast = planning.forecast(found, spec, self._platform.can_offload)
         self._update(**forecast.report_fields())
         self._fall_back(forecast.fallbacks)
-        return found, forecast.placements
+        dits = {c.name: c.skeleton for c in found.components if c.role == "dit"}
+        cached = spec.cache.backend != "none" and not any(caches.objections(spec.cache, dits))
+        store = assembly.open_store(spec, found, sources, self._team)
+        return Recipe(found, sources, forecast, store, resolve(spec).pin_memory, spec.compile, cached)
 
-    def _attempt(
-        self, found: Survey, placements: tuple[Placement, ...], planned: set[str], sources: Sources
-    ) -> None:
-        earlier = self._report.fallback_reasons
-        try:
-            with transaction() as undo:
-                self._enable(found, placements, planned, sources, undo)
-                self._update(stage=Stage.WARMING_UP)
-                with _failing_as(Reason.WARMUP_FAILED):
-                    self.abilities = self.runner.warm_up()
-                self._undo = undo
-        except Failure:
-            self._engine, self._report = None, self._report.model_copy(update={"fallback_reasons": earlier})
-            vars(self).pop("runner", None)
-            raise
+    def _start(self) -> None:
+        if self._budget:
+            self._fit(self._budget)
+        self._undo = self._warm(trial=False)
+        if self._budget:
+            self._budget.enforce()
         self._report = self._report.model_copy(update={"stage": Stage.SERVING})
 
-    def _enable(
-        self,
-        found: Survey,
-        placements: tuple[Placement, ...],
-        planned: set[str],
-        sources: Sources,
-        undo: ExitStack,
-    ) -> None:
-        models: dict[str, Any] = {}
-        with _failing_as(Reason.LOAD_FAILED):
-            for done, c in enumerate(found.components):
-                self._update(stage=Stage.LOADING, percent=100 * done // (len(found.components) + 1))
-                usable = c.plan if c.name in planned and not isinstance(c.plan, Failure) else None
-                models[c.name] = (
-                    loading.ordinarily(c) if usable is None else loading.from_plan(c.skeleton, usable)
+    def _fit(self, budget: Budget) -> None:
+        forecast = self._recipe.forecast
+        measure = self._rehearse(budget) if budget.floor(forecast) <= budget.size else None
+        if not measure and budget.lift():
+            measure = self._rehearse(budget)
+        if not measure or measure.need > budget.size:
+            raise budget.refusal(forecast, measure)
+        self._measure, budget.lifted = measure, False
+        budget.enforce()
+        self._recipe = replace(self._recipe, forecast=budget.spend(forecast, measure))
+        self._update(**self._recipe.forecast.report_fields())
+        if self._recipe.tiled:
+            message = f"Untiled, a request of {measure.largest[0]} pixels does not fit."
+            self._fall_back([Failure(Reason.VAE_TILED, message)])
+
+    def _rehearse(self, budget: Budget) -> Measure | None:
+        """Start with nothing pinned or compiled, measure, and undo it."""
+        measure, self._recipe = None, replace(self._recipe, tiled=False)
+        try:
+            with self._warm(trial=True), self._telling(trial=True), failing_as(Reason.WARMUP_FAILED):
+                measure = budget.measure(self.runner, self.abilities)
+                fits, may_tile = (
+                    measure and measure.need <= budget.size,
+                    self._spec.fallback_policy == "Allow",
                 )
-            pipeline = loading.assemble(found, models)
-            dits = {c.name: models[c.name] for c in found.components if c.role == "dit"}
-            adapt.set_attention(self._spec.attention_backend, dits)
-            adapt.load_loras(pipeline, sources.loras)
-        with _failing_as(Reason.BACKEND_FAILED):
-            legacy, distributed = self._spec.legacy_offload, self._policy.strategy == "distributed_layer_wise"
-            cap = int(legacy.dlo_host_registration_limit_gib * 2**30) if distributed else 0
-            engine = Engine(models, placements, self._platform, self._policy.pin_memory, cap or None)
-            undo.callback(engine.close)
-            mapped = [c for c in found.components if engine.reads_source(c.name)]
-            watch = FileWatch([path for component in mapped for path in component.checkpoint.paths])
-            undo.callback(watch.close)
-            adapt.bridge_dtypes(models, found.components, undo)
-            self.runner = Runner(pipeline, list(dits.values()), engine, self._platform, watch, undo)
-        self._engine, self._report = engine, self._report.model_copy(update={"percent": None})
-        self._fall_back(engine.fallbacks)
+                if not fits and may_tile and adapt.tile(self.runner.pipeline):
+                    tiled = budget.measure(self.runner, self.abilities)
+                    if tiled and (not measure or tiled.need < measure.need):
+                        measure, self._recipe = tiled, replace(self._recipe, tiled=True)
+        except Failure as failure:
+            if failure.reason is not Reason.DEVICE_OUT_OF_MEMORY:
+                raise
+        self._collect()
+        return measure
 
+    def _warm(self, trial: bool) -> ExitStack:
+        """A warm runner, and what undoes it."""
+        try:
+            return self._attempt(trial)
+        except caches.Unsupported as failure:
+            log.exception("The cache failed")
+            unsupported = Failure(failure.reason, failure.message, failure.component)
+        self._collect()
+        self._fall_back([unsupported])
+        self._recipe = replace(self._recipe, cached=False)
+        return self._attempt(trial)
 
-@contextmanager
-def _failing_as(reason: Reason) -> Iterator[None]:
-    try:
-        yield
-    except Failure:
-        raise
-    except Exception as error:
-        named = Reason.DEVICE_OUT_OF_MEMORY if isinstance(error, torch.OutOfMemoryError) else reason
-        raise Failure(named, describe(error)) from error
+    def _attempt(self, trial: bool) -> ExitStack:
+        recipe = replace(self._recipe, pin=False, compiled=False) if trial else self._recipe
+        earlier = self._report.fallback_reasons
+
+        def progress(percent: int) -> None:
+            self._update(stage=Stage.LOADING, percent=percent)
+
+        try:
+            with transaction() as undo, self._telling(trial):
+                self.runner = assembly.assemble(
+                    recipe, self._platform, self._team, self._guard, progress, undo
+                )
+                self._fall_back([] if trial else self.runner.engine.fallbacks)
+                self._update(stage=Stage.WARMING_UP, percent=None)
+                with failing_as(Reason.WARMUP_FAILED):
+                    self.abilities = self.runner.warm_up()
+                return undo
+        except Failure:
+            self._report = self._report.model_copy(update={"fallback_reasons": earlier})
+            vars(self).pop("runner", None)
+            raise
+
+    @contextmanager
+    def _telling(self, trial: bool) -> Iterator[None]:
+        """Tell of a failure before it is undone, unless all ranks have it alike and go on."""
+        try:
+            yield
+        except Failure as failure:
+            expected = isinstance(failure, caches.Unsupported) or (
+                trial and failure.reason is Reason.DEVICE_OUT_OF_MEMORY
+            )
+            if self._team.size > 1 and not expected:
+                log.exception("Rank %d failed", self._team.rank)
+                final = self._report.model_copy(update={"error": Finding.of(failure)})
+                self._tell(self._again_after(failure) or final)
+            raise

@@ -80,7 +80,7 @@ def _add_generation(app: FastAPI, name: str, supervisor: Supervisor) -> None:
 
     async def generate(request: Request, body: Generation, images: Mapping[str, Any]) -> tuple[Any, int]:
         check_model(body.model)
-        job = job_for(body, images, spec, supervisor.serving())
+        job = job_for(body, images, supervisor.spec, supervisor.serving())
         # With the body read, the only message still to come is that the client has gone.
         work, gone = asyncio.ensure_future(supervisor.run(job)), asyncio.ensure_future(request.receive())
         try:

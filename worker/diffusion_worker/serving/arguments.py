@@ -10,6 +10,7 @@ from PIL.Image import Image, Resampling
 
 from diffusion_api.reasons import Failure, Reason
 from diffusion_api.record import clip
+from diffusion_api.report import BudgetReport
 from diffusion_api.spec import Limits, Serving, WorkerSpec
 from diffusion_api.validation import suggest
 from diffusion_worker.runtime.messages import Abilities, Job, Parameter, RequestError, Task
@@ -37,6 +38,16 @@ def job_for(request: Generation, images: Mapping[str, Image], spec: WorkerSpec, 
         raise _refuse("lora", f"names no adapter. {advice}")
     seed = secrets.randbits(32) if request.seed is None else request.seed
     return Job(task, arguments, seed, (lora.name, lora.scale) if lora else None)
+
+
+def within_budget(spec: WorkerSpec, budget: BudgetReport | None) -> WorkerSpec:
+    """The spec, limited to the request that the memory budget was measured for."""
+    if not budget:
+        return spec
+    limits = spec.serving.limits.model_copy(
+        update=budget.model_dump(include={"max_pixels", "max_frames", "max_images"}, by_alias=False)
+    )
+    return spec.model_copy(update={"serving": spec.serving.model_copy(update={"limits": limits})})
 
 
 def check_defaults(serving: Serving, abilities: Abilities) -> None:

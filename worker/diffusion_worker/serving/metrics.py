@@ -10,6 +10,15 @@ from diffusion_api.report import Report
 
 PREFIX = "diffusion_worker"
 _SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 2, 5, 10, 20, 40, 80, 160, 320, 640, 1280)
+_COUNTERS = {
+    "prefetch_misses": "Blocks that were needed before they were asked for.",
+    "stall_seconds": "Time for which compute waited for weights.",
+    "link_seconds": "Time for which a link from host to device was busy.",
+    "link_bytes": "Bytes that the links moved in that time.",
+    "cached_passes": "Calls of a DiT that skipped blocks.",
+    "prompt_cache_hits": "Prompts that were not encoded again.",
+    "compilations": "Graphs that a rank has compiled.",
+}
 
 
 class Metrics:
@@ -41,6 +50,7 @@ class _ReportCollector(Collector):
         report = self._report()
         for family, name, text in (
             (CounterMetricFamily, "streamed_bytes", "Weight bytes copied to the device."),
+            (CounterMetricFamily, "gathered_bytes", "Weight bytes received from other ranks."),
             (GaugeMetricFamily, "device_bytes", "The most weight bytes on the device at one time."),
             (GaugeMetricFamily, "pinned_bytes", "Weight bytes in pinned host memory."),
         ):
@@ -48,10 +58,11 @@ class _ReportCollector(Collector):
             for component in report.components:
                 metric.add_metric([component.name], getattr(component, name))
             yield metric
-        yield CounterMetricFamily(
-            f"{PREFIX}_prefetch_misses",
-            "Blocks that were needed before they were asked for.",
-            report.prefetch_misses,
+        for name, text in _COUNTERS.items():
+            yield CounterMetricFamily(f"{PREFIX}_{name}", text, getattr(report, name))
+        rate = report.link_bytes / report.link_seconds if report.link_seconds else 0
+        yield GaugeMetricFamily(
+            f"{PREFIX}_link_bytes_per_second", "A link's mean rate while it is busy.", rate
         )
         fallbacks = GaugeMetricFamily(
             f"{PREFIX}_fallback", "1 for each fallback.", labels=["reason", "component"]

@@ -10,10 +10,14 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from multiprocessing.connection import Connection
 
 from diffusion_api import names
 from diffusion_api.reasons import Failure, Reason
+from diffusion_api.report import Report, Stage
+from diffusion_api.spec import WorkerSpec
+from diffusion_worker.runtime.messages import Orders
 
 # A rank gets files, never the Hub. The libraries would otherwise fetch kernels, which is remote code.
 _RANK_ENVIRONMENT = {
@@ -22,35 +26,39 @@ _RANK_ENVIRONMENT = {
     "USE_HUB_KERNELS": "0",
     "DIFFUSERS_DISABLE_REMOTE_CODE": "1",
     "TQDM_DISABLE": "1",
+    "GLOO_SOCKET_IFNAME": "lo",  # Collectives have no authentication.
+    "NCCL_SOCKET_IFNAME": "lo",
 }
+# Under a memory budget, this keeps fragmentation within the margin. The user's own setting wins.
+_TIGHT_ALLOCATOR = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
 _SECRETS = ("HF_TOKEN", names.API_KEY_VARIABLE)
+
+
+def spawn(index: int, channel: socket.socket, spec: WorkerSpec) -> subprocess.Popen[bytes]:
+    defaults = {} if spec.accelerator.memory_budget is None else _TIGHT_ALLOCATOR
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", "diffusion_worker.runtime.rank", str(channel.fileno()), str(index)],
+        pass_fds=[channel.fileno()],
+        stdin=subprocess.DEVNULL,
+        env=defaults | {k: v for k, v in os.environ.items() if k not in _SECRETS} | _RANK_ENVIRONMENT,
+        start_new_session=True,  # A Ctrl-C is for the supervisor, which drains first.
+    )
 
 
 class Rank:
     """`receive` gets each message on the event loop, and last a Failure that says how the process ended."""
 
-    def __init__(self, index: int, receive: Callable[[object], None]) -> None:
+    def __init__(self, index: int, orders: Orders, receive: Callable[["Rank", object], None]) -> None:
         self.index = index
+        self.report = Report(stage=Stage.STARTING, fallback_reasons=[])
         ours, theirs = socket.socketpair()
         with theirs:
-            self._process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-P",
-                    "-m",
-                    "diffusion_worker.runtime.rank",
-                    str(theirs.fileno()),
-                    str(index),
-                ],
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                env={k: v for k, v in os.environ.items() if k not in _SECRETS} | _RANK_ENVIRONMENT,
-                start_new_session=True,  # A Ctrl-C is for the supervisor, which drains first.
-            )
+            self._process = spawn(index, theirs, orders.spec)
         self._connection = Connection(ours.detach())
         self._sender = ThreadPoolExecutor(1, f"to-rank-{index}")  # A hung rank must not block the probes.
         loop = asyncio.get_running_loop()
-        threading.Thread(target=self._listen, args=(loop, receive), daemon=True).start()
+        threading.Thread(target=self._listen, args=(loop, partial(receive, self)), daemon=True).start()
+        self.send(orders)
 
     def send(self, message: object) -> None:
         self._sender.submit(self._connection.send, message)

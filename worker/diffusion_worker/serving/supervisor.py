@@ -1,33 +1,37 @@
-"""Starts the rank, keeps the report, and queues jobs for it. All of its state lives on the event loop."""
+"""Starts the ranks, keeps the report, and watches for progress. All of its state lives on the event loop."""
 
 import asyncio
 import logging
-import math
+import tempfile
 import threading
-import time
-from collections import deque
+from collections.abc import Hashable
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from diffusion_api.reasons import Failure, Reason, describe
 from diffusion_api.report import Finding, Report, Stage
 from diffusion_api.spec import WorkerSpec
-from diffusion_worker.runtime.messages import Abilities, Cancel, Done, Job, Ready, RequestError, Step
-from diffusion_worker.serving.arguments import check_defaults
+from diffusion_worker.runtime.messages import (
+    Abilities,
+    Again,
+    Done,
+    Job,
+    Orders,
+    Pinning,
+    Ready,
+    RequestError,
+    Step,
+)
+from diffusion_worker.serving import reports
+from diffusion_worker.serving.arguments import check_defaults, within_budget
+from diffusion_worker.serving.dispatch import Dispatcher
 from diffusion_worker.serving.metrics import Metrics
 from diffusion_worker.serving.ranks import Rank
 from diffusion_worker.weights import sources
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(eq=False)
-class _Ticket:
-    job: Job
-    outcome: asyncio.Future[Any]
-    started: float = 0
+_PINNING_SECONDS = 120  # For one block, which takes about a second.
 
 
 class Supervisor:
@@ -38,32 +42,36 @@ class Supervisor:
         self.draining = False
         self.failed = asyncio.Event()
         self.metrics = Metrics(
-            lambda: self.report, lambda: len(self._waiting), lambda: int(bool(self._running))
+            lambda: self.report, lambda: len(self._jobs.waiting), lambda: len(self._jobs.running)
+        )
+        self._jobs: Dispatcher = Dispatcher(
+            spec.serving.queue_size, self._watch_steps, self.metrics.pipeline_seconds.observe
         )
         self._folders, self._termination_log = folders, termination_log
-        self._rank: Rank | None = None
-        self._waiting: deque[_Ticket] = deque()
-        self._running: _Ticket | None = None
-        self._watchdog: asyncio.TimerHandle | None = None
-        self._last_seconds = 1.0
+        self._ranks: list[Rank] = []
+        self._sources: sources.Sources | None = None
+        self._meeting: tempfile.TemporaryDirectory[str] | None = None
+        self._watchdogs: dict[Hashable, asyncio.TimerHandle] = {}
 
     @property
     def ready(self) -> bool:
         return self.abilities is not None and not self.draining and not self.failed.is_set()
 
     def start(self) -> None:
-        self._rank = Rank(0, self._receive)
-        self._rank.send(self.spec)
-        loop = asyncio.get_running_loop()
-        threading.Thread(target=self._fetch, args=(loop,), daemon=True).start()
+        self._launch(None)
+        threading.Thread(target=self._fetch, args=(asyncio.get_running_loop(),), daemon=True).start()
 
     def stop(self) -> None:
-        rank, self._rank = self._rank, None
-        if rank:
+        ranks, self._ranks = self._ranks, []
+        for rank in ranks:
             rank.kill()
+        for key in list(self._watchdogs):
+            self._watch(key, None)
+        if self._meeting:
+            self._meeting.cleanup()
 
     def fail(self, failure: Failure) -> None:
-        self._receive(self.report.model_copy(update={"error": Finding.of(failure)}))
+        self._publish(self.report.model_copy(update={"error": Finding.of(failure)}))
 
     def serving(self) -> Abilities:
         """What the pipeline can do; or the refusal of a worker that cannot take a request."""
@@ -74,43 +82,39 @@ class Supervisor:
         return self.abilities
 
     def retry_after(self) -> int:
-        """Seconds until the queue is likely to have room."""
-        return max(1, math.ceil(self._last_seconds))
+        return self._jobs.retry_after()
 
     async def run(self, job: Job) -> Any:
         """The job's pixels. Cancelling this takes the job out of the queue, or stops it at its next step."""
         self.serving()
-        if self._running and len(self._waiting) >= self.spec.serving.queue_size:
-            message = "The queue is full. Try again after Retry-After seconds."
-            raise RequestError(429, message, code="QueueFull")
-        ticket = _Ticket(job, asyncio.get_running_loop().create_future())
-        self._waiting.append(ticket)
-        self._dispatch()
-        try:
-            return await ticket.outcome
-        except asyncio.CancelledError:
-            if ticket is self._running and self._rank:
-                self._rank.send(Cancel())
-            elif ticket in self._waiting:
-                self._waiting.remove(ticket)
-            raise
+        return await self._jobs.run(job)
 
-    def _dispatch(self) -> None:
-        while self._rank and not self._running and self._waiting:
-            ticket = self._waiting.popleft()
-            if not ticket.outcome.done():
-                self._running, ticket.started = ticket, time.monotonic()
-                self._rank.send(ticket.job)
-        self._expect_progress()
+    def _launch(self, again: Again | None) -> None:
+        self.stop()
+        parallel, meeting = self.spec.parallel, ""
+        if parallel.ranks > 1:
+            self._meeting = tempfile.TemporaryDirectory(prefix="diffusion-ranks-")
+            meeting = f"{self._meeting.name}/store"
+        self._ranks = [
+            Rank(n, Orders(self.spec, meeting, again), self._receive) for n in range(parallel.ranks)
+        ]
+        size = parallel.tensor_parallel_size
+        self._jobs.replicas = [self._ranks[first : first + size] for first in range(0, parallel.ranks, size)]
+        if self._sources:
+            self._fetched(self._sources)
 
-    def _expect_progress(self, progressed: bool = False) -> None:
-        if self._watchdog and (progressed or not self._running):
-            self._watchdog.cancel()
-            self._watchdog = None
-        if self._running and not self._watchdog:
-            seconds = self.spec.serving.stall_timeout_seconds
-            stuck = Failure(Reason.ENGINE_STUCK, f"Rank 0 made no step for {seconds} seconds.")
-            self._watchdog = asyncio.get_running_loop().call_later(seconds, self.fail, stuck)
+    def _watch(self, key: Hashable, failure: Failure | None, seconds: float = 0) -> None:
+        """Fail so, unless this is called again for the key in time."""
+        if key in self._watchdogs:
+            self._watchdogs.pop(key).cancel()
+        if failure:
+            self._watchdogs[key] = asyncio.get_running_loop().call_later(seconds, self.fail, failure)
+
+    def _watch_steps(self, replica: int, busy: bool) -> None:
+        seconds, first = self.spec.serving.stall_timeout_seconds, self._jobs.replicas[replica][0].index
+        others = " It may be waiting for another rank." if len(self._ranks) > 1 else ""
+        stuck = Failure(Reason.ENGINE_STUCK, f"Rank {first} made no step for {seconds} seconds.{others}")
+        self._watch(replica, stuck if busy else None, seconds)
 
     def _fetch(self, loop: asyncio.AbstractEventLoop) -> None:
         told = None
@@ -120,41 +124,58 @@ class Supervisor:
             if percent != told:
                 told = percent
                 report = Report(stage=Stage.FETCHING, percent=percent, fallback_reasons=[])
-                loop.call_soon_threadsafe(self._receive, report)
+                loop.call_soon_threadsafe(self._publish, report)
 
-        outcome: object
-        try:
-            if any(uri.startswith("hf://") for uri in self.spec.model.uris):
-                progress(0)
-            outcome = sources.resolve(self.spec.model, self._folders, progress)
-        except Exception as error:
-            outcome = (
-                error if isinstance(error, Failure) else Failure(Reason.MODEL_NOT_FOUND, describe(error))
-            )
         with suppress(RuntimeError):  # The loop has closed.
-            loop.call_soon_threadsafe(self._receive, outcome)
+            try:
+                if any(uri.startswith("hf://") for uri in self.spec.model.uris):
+                    progress(0)
+                found = sources.resolve(self.spec.model, self._folders, progress)
+            except Exception as error:
+                named = (
+                    error if isinstance(error, Failure) else Failure(Reason.MODEL_NOT_FOUND, describe(error))
+                )
+                loop.call_soon_threadsafe(self.fail, named)
+            else:
+                loop.call_soon_threadsafe(self._fetched, found)
 
-    def _receive(self, message: object) -> None:
-        if self.failed.is_set():
+    def _fetched(self, found: sources.Sources) -> None:
+        self._sources = found
+        for rank in self._ranks:
+            rank.send(found)
+
+    def _receive(self, rank: Rank, message: object) -> None:
+        if self.failed.is_set() or rank not in self._ranks:  # We ended it ourselves.
             return
+        replica = rank.index // self.spec.parallel.tensor_parallel_size
         match message:
             case Step(seconds):
                 if seconds is not None:
                     self.metrics.step_seconds.observe(seconds)
-                self._expect_progress(progressed=True)
+                self._watch_steps(replica, True)
             case Done(outcome, report):
-                self.report = report
-                self._finish(outcome)
-            case sources.Sources() if self._rank:
-                self._rank.send(message)
+                self.report = self._merged(rank, report)
+                self._jobs.answer(replica, outcome)
+            case Pinning(under_way):
+                most = min(_PINNING_SECONDS, self.spec.serving.stall_timeout_seconds)
+                stuck = Failure(Reason.PINNING_STUCK, f"Rank {rank.index} has waited for {most} seconds.")
+                self._watch(rank, stuck if under_way else None, most)
             case Ready(report, abilities):
-                self._open(report, abilities)
+                if (merged := self._merged(rank, report)).stage == Stage.SERVING:
+                    self._open(merged, abilities)
             case Report():
-                self._publish(message)
-            case Failure() if self._rank:  # Without one, we ended it ourselves.
+                self._publish(message if message.error else self._merged(rank, message))
+            case Again():
+                self._launch(message)
+            case Failure():
                 self.fail(message)
 
+    def _merged(self, rank: Rank, report: Report) -> Report:
+        rank.report = report
+        return reports.merge([rank.report for rank in self._ranks])
+
     def _open(self, report: Report, abilities: Abilities) -> None:
+        self.spec = within_budget(self.spec, report.budget)
         try:
             check_defaults(self.spec.serving, abilities)
         except Failure as failure:
@@ -163,19 +184,9 @@ class Supervisor:
             self.abilities = abilities
             self._publish(report)
 
-    def _finish(self, outcome: Any) -> None:
-        ticket, self._running = self._running, None
-        self._expect_progress()
-        if ticket and not ticket.outcome.done():
-            self._last_seconds = time.monotonic() - ticket.started
-            self.metrics.pipeline_seconds.observe(self._last_seconds)
-            settle = (
-                ticket.outcome.set_exception if isinstance(outcome, Exception) else ticket.outcome.set_result
-            )
-            settle(outcome)
-        self._dispatch()
-
     def _publish(self, report: Report) -> None:
+        if self.failed.is_set():
+            return
         if report.stage != self.report.stage:
             log.info("Stage: %s", report.stage)
         self.report = report
@@ -185,6 +196,4 @@ class Supervisor:
                 self._termination_log.write_bytes(report.termination_message())
         if error := report.error:
             self.failed.set()
-            for ticket in (self._running, *self._waiting):
-                if ticket and not ticket.outcome.done():
-                    ticket.outcome.set_exception(RequestError(503, error.message, code=error.reason))
+            self._jobs.abandon(lambda: RequestError(503, error.message, code=error.reason))

@@ -10,6 +10,7 @@ from safetensors import safe_open
 from torch import nn
 
 from diffusion_api.reasons import Failure, Reason, describe
+from diffusion_worker.weights.casting import Uncast
 from diffusion_worker.weights.libraries import set_tensor
 from diffusion_worker.weights.plan import Plan
 from diffusion_worker.weights.survey import Component, Survey
@@ -25,7 +26,7 @@ _CAUSES = (
 
 
 def from_plan(skeleton: nn.Module, plan: Plan) -> nn.Module:
-    """Point the skeleton at the checkpoint's mapping. Only tensors that are cast are copied."""
+    """Point the skeleton at the checkpoint's mapping. A parameter is cast only once its place is known."""
     state: dict[str, torch.Tensor] = {}
     parameters = {name for name, _ in skeleton.named_parameters(remove_duplicate=False)}
     entries = {binding.name: binding.entry for binding in plan}
@@ -34,11 +35,13 @@ def from_plan(skeleton: nn.Module, plan: Plan) -> nn.Module:
             file: stack.enter_context(safe_open(file, "pt")) for file in {e.file for e in entries.values()}
         }
         for binding in plan:
-            tensor = opened[binding.entry.file].get_tensor(binding.entry.key).to(binding.dtype)
+            tensor = opened[binding.entry.file].get_tensor(binding.entry.key)
+            later = binding.name in parameters and tensor.dtype != binding.dtype
+            tensor = Uncast(tensor, binding.dtype) if later else tensor.to(binding.dtype)
             twin = state.get(binding.tied_to)
             if twin is not None and (entries[binding.tied_to] == binding.entry or torch.equal(twin, tensor)):
                 tensor = twin
-            elif binding.name in parameters:
+            elif binding.name in parameters and not later:
                 tensor = nn.Parameter(tensor, requires_grad=False)
             state[binding.name] = tensor
             set_tensor(skeleton, binding.name, tensor)

@@ -46,6 +46,12 @@ class Unusable(Failure):
     """No plan, and the ordinary loader would not fail either but give noise."""
 
 
+class NeedsCast(Failure):
+    """Every tensor is bound, but the mapping cannot back the model. Casting by `bindings` makes the copy."""
+
+    bindings: Plan = ()
+
+
 def own_dtype(checkpoint: Checkpoint, library: Library) -> torch.dtype:
     """The dtype of most of the weights, leaving aside those that the class keeps in float32."""
     sizes: Counter[torch.dtype] = Counter()
@@ -70,14 +76,17 @@ def build(name: str, model: nn.Module, dtype: torch.dtype, checkpoint: Checkpoin
             raise (Unusable if noise else Failure)(reason, f"{counted}: {_first_five(faults)}.", name)
     if checkpoint.problem:
         raise checkpoint.problem
+    bindings = tuple(Binding(m.name, m.entries[0], m.dtype, m.tied_to) for m in matches)
     if cast := [match for match in matches if match.entries[0].dtype != match.dtype and not match.may_widen]:
         first = cast[0]
         message = (
             f"{first.name} is {dtype_name(first.entries[0].dtype)} in the checkpoint and runs in "
             f"{dtype_name(first.dtype)} ({len(cast)} of the {len(matches)} tensors of {name} differ)."
         )
-        raise Failure(Reason.DTYPE_MISMATCH, message, name)
-    return tuple(Binding(m.name, m.entries[0], m.dtype, m.tied_to) for m in matches)
+        mismatch = NeedsCast(Reason.DTYPE_MISMATCH, message, name)
+        mismatch.bindings = bindings
+        raise mismatch
+    return bindings
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -26,6 +26,7 @@ class Sources:
     revision: str | None = None
     loras: tuple[tuple[str, Path], ...] = ()
     outline: bool = False  # The weight files have only their headers.
+    claims: Path | None = None
 
 
 def resolve(model: Model, folders: Folders, progress: hub_cache.Progress) -> Sources:
@@ -42,7 +43,8 @@ def resolve(model: Model, folders: Folders, progress: hub_cache.Progress) -> Sou
             _require_pipeline(
                 model.uri, [path.name for path in root.iterdir()] if root.is_dir() else [root.name]
             )
-        return Sources(root, revision, tuple((lora.name, _lora(lora, folders)) for lora in model.loras))
+        loras = tuple((lora.name, _lora(lora, folders)) for lora in model.loras)
+        return Sources(root, revision, loras, claims=folders.claims)
     except OSError as error:
         raise files.unreadable(error, str(error.filename)) from error
 

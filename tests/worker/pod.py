@@ -1,0 +1,91 @@
+"""A real supervisor with real rank processes, forked from one that has done the slow imports."""
+
+import asyncio
+import multiprocessing
+import os
+from contextlib import asynccontextmanager
+from multiprocessing.connection import Connection
+from unittest import mock
+
+from diffusion_worker.runtime.messages import Job
+from diffusion_worker.serving import ranks
+from diffusion_worker.serving.supervisor import Supervisor
+from diffusion_worker.weights.sources import Folders
+from tests.worker.harness import spec_for
+from tests.zoo import PICTURE
+
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(["tests.worker.preloaded"])
+PATIENCE = 300
+
+
+def _rank(channel, index, prepare):
+    from diffusion_worker.runtime import rank, runner
+
+    os.environ.update(ranks._RANK_ENVIRONMENT)
+    runner._quantised = lambda pixels, asked: pixels  # So that tests can compare more finely than bytes.
+    prepare(index)
+    rank.serve(Connection(channel.detach()), index)
+    os._exit(1)
+
+
+def _as_it_is(index):
+    pass
+
+
+class Forked:
+    def __init__(self, index, channel, prepare):
+        self._process = FORKS.Process(target=_rank, args=(channel, index, prepare), daemon=True)
+        self._process.start()
+        self.pid, self.kill = self._process.pid, self._process.kill
+
+    def wait(self, seconds=None):
+        self._process.join(seconds)
+        return self._process.exitcode or 0
+
+
+class Pod:
+    def __init__(self, supervisor):
+        self.supervisor = supervisor
+
+    @property
+    def report(self):
+        return self.supervisor.report
+
+    @property
+    def reasons(self):
+        return [(finding.reason, finding.component) for finding in self.report.fallback_reasons]
+
+    @property
+    def processes(self):
+        return [rank._process for rank in self.supervisor._ranks]
+
+    def part(self, name="transformer", rank=None):
+        report = self.report if rank is None else self.supervisor._ranks[rank].report
+        return next(entry for entry in report.components if entry.name == name)
+
+    def draw(self, arguments=PICTURE, seed=7, lora=None):
+        work = self.supervisor.run(Job("generate", arguments, seed, lora))
+        return asyncio.ensure_future(asyncio.wait_for(work, PATIENCE))
+
+    async def until(self, check):
+        async with asyncio.timeout(PATIENCE):
+            while not check():
+                await asyncio.sleep(0.01)
+
+    def steps(self):
+        return self.supervisor.metrics.registry.get_sample_value("diffusion_worker_step_seconds_count")
+
+
+@asynccontextmanager
+async def pod(folder, accelerator="emulated", prepare=_as_it_is, fails=False, claims=None, **fields):
+    """`prepare` runs first in each rank's process, with its index."""
+    supervisor = Supervisor(spec_for(folder, accelerator, **fields), Folders(claims or folder, folder), None)
+    with mock.patch.object(ranks, "spawn", lambda index, channel, _: Forked(index, channel, prepare)):
+        try:
+            supervisor.start()
+            await (running := Pod(supervisor)).until(lambda: supervisor.ready or supervisor.failed.is_set())
+            assert bool(supervisor.report.error) == fails, supervisor.report.error
+            yield running
+        finally:
+            supervisor.stop()

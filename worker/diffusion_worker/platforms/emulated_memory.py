@@ -1,0 +1,67 @@
+"""The emulated device's allocator: it counts the tensors that compute makes, and refuses past a limit."""
+
+import weakref
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from diffusion_worker.platforms.base import Memory
+
+
+class CountedMemory(Memory):
+    def __init__(self) -> None:
+        self._sizes: dict[int, int] = {}
+        self._held = self._peak = 0
+        self._limit: int | None = None
+
+    def limit(self, size: int | None) -> None:
+        self._limit = size
+
+    def held(self) -> int:
+        return self._held
+
+    def take_peak(self) -> int:
+        peak, self._peak = self._peak, self._held
+        return peak
+
+    def counting(self) -> AbstractContextManager[object]:
+        return _Operators(self)
+
+    def count(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Charge the tensor's storage for as long as it lives."""
+        storage = tensor.untyped_storage()
+        if (key := id(storage)) not in self._sizes:
+            size = storage.nbytes()
+            if self._limit is not None and self._held + size > self._limit:
+                raise torch.OutOfMemoryError(f"{size} more bytes would pass the limit of {self._limit}.")
+            self._sizes[key] = size
+            self._held += size
+            self._peak = max(self._peak, self._held)
+            weakref.finalize(storage, self._release, key).atexit = False
+        return tensor
+
+    def _release(self, key: int) -> None:
+        self._held -= self._sizes.pop(key)
+
+
+class _Operators(TorchDispatchMode):
+    def __init__(self, memory: CountedMemory) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._memory = memory
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # Otherwise torch.compile would run its functions uncompiled.
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(kind is not torch.Tensor for kind in types):
+            return NotImplemented  # A subclass unpacks itself first, and its operators come back here.
+        output = func(*args, **(kwargs or {}))
+        if not any(result.alias_info for result in func._schema.returns):
+            for tensor in tree_leaves(output):
+                if type(tensor) is torch.Tensor and tensor.is_cpu:
+                    self._memory.count(tensor)
+        return output
