@@ -2,14 +2,18 @@ import typer
 
 from diffusion_cli.convert import convert
 from diffusion_cli.generate import generate
+from diffusion_cli.plan import plan
+from diffusion_cli.status import status
 from diffusion_cli.validate import validate
 
 app = typer.Typer(
-    help="Check and convert DiffusionDeployment manifests.", no_args_is_help=True, add_completion=False
+    help="Check, plan, watch and try DiffusionDeployments.", no_args_is_help=True, add_completion=False
 )
 app.command()(validate)
-app.command()(convert)
+app.command()(plan)
+app.command()(status)
 app.command()(generate)
+app.command()(convert)
 
 
 def main() -> None:

@@ -22,16 +22,16 @@ PHOTO = Image.fromarray(np.random.default_rng(0).integers(0, 256, (32, 32, 3), d
 def spec_for(folder, accelerator="emulated", model=None, **fields):
     raw = {
         "model": {"uri": f"file://{folder}"} | (model or {}),
-        "accelerator": {"type": accelerator},
+        "accelerator": {"type": accelerator} if isinstance(accelerator, str) else accelerator,
     } | fields
     return judge(raw, WorkerSpec).require()
 
 
 @contextmanager
-def started(folder, accelerator="emulated", platform=None, **fields):
+def started(folder, accelerator="emulated", platform=None, claims=None, **fields):
     spec = spec_for(folder, accelerator, **fields)
     session = Session(spec, platform or open_platform(spec.accelerator))
-    session.start(sources.resolve(spec.model, sources.Folders(folder, folder), lambda _: None))
+    session.start(sources.resolve(spec.model, sources.Folders(claims or folder, folder), lambda _: None))
     try:
         yield session
     finally:

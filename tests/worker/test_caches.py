@@ -2,6 +2,7 @@
 
 import asyncio
 from functools import partial
+from itertools import product
 
 import pytest
 import torch
@@ -38,8 +39,15 @@ def cache(backend):
     return {"backend": backend, "options": CACHES[backend]}
 
 
-@pytest.mark.parametrize("backend", CACHES)
-@pytest.mark.parametrize("family", ["flux", "wan22", "sd3"])
+@pytest.mark.parametrize(
+    ("family", "backend"),
+    [
+        *product(["flux", "wan22"], CACHES),
+        ("pixart-sigma", "first_block"),
+        ("sd3", "mag_cache"),
+        ("sd3", "cache_dit"),
+    ],
+)
 def test_offload_changes_nothing_and_no_request_sees_another(family, backend, saved, accelerator):
     arguments = zoo.FAMILIES[family].arguments | STEPS
     with started(saved(family), accelerator, cache=cache(backend)) as session:
@@ -101,6 +109,7 @@ def test_a_skipped_block_is_not_copied(backend, saved):
     [
         ("sdxl", "first_block", "no list of blocks"),
         ("sdxl", "cache_dit", "no adapter"),
+        ("sd3", "first_block", "the warm-up failed"),
         ("wan21", "mag_cache", "cache.options.magRatios"),
     ],
 )
@@ -167,17 +176,27 @@ def test_a_pipeline_without_prompts_cannot_cache_them(saved):
         assert reasons(session) == [("CacheUnsupported", None)]
 
 
+@pytest.mark.parametrize("parallel", [{"dataParallelSize": 2}, {"tensorParallelSize": 2}], ids=str)
+async def test_each_replica_caches_for_itself(parallel, saved):
+    """Left alone, cache-dit would wait for the idle rank's opinion."""
+    with started(saved("flux"), cache=cache("cache_dit")) as session:
+        expected = generate(session, PICTURE | STEPS)
+    async with pod(saved("flux"), cache=cache("cache_dit"), offload=BOTH, parallel=parallel) as running:
+        assert difference(await running.draw(PICTURE | STEPS), expected) <= 1e-4
+        assert running.report.cached_passes > 0
+
+
 @pytest.mark.parametrize(
     ("caching", "role", "rule"),
     [
-        ({"backend": "first_block", "options": {"threshold": 0.3}}, "dit", "AllGatherCacheConflict"),
+        ({"backend": "first_block", "options": {"threshold": 0.1}}, "dit", "AllGatherCacheConflict"),
         ({"promptEmbeddings": True}, "text_encoder", "AllGatherPromptCacheConflict"),
     ],
 )
 async def test_without_the_conflict_rules_ranks_would_need_different_blocks(
     caching, role, rule, saved, monkeypatch, tmp_path
 ):
-    """Both ranks get as many steps. One repeats its prompt, and the two draw from different noise."""
+    """Both ranks get as many steps. Only one has seen the prompt, and their steps differ in length."""
     fields = {
         "cache": caching,
         "parallel": {"dataParallelSize": 2},
@@ -191,11 +210,10 @@ async def test_without_the_conflict_rules_ranks_would_need_different_blocks(
         await running.draw()
         for rank in "01":
             (tmp_path / rank).write_text("")
-        arguments = PICTURE | {"num_inference_steps": 20}
-        await asyncio.gather(running.draw(arguments, 1), running.draw(arguments | {"width": 16}, 2))
+        fine, coarse = ({"sigmas": [1 - n * size for n in range(4)]} for size in (1e-6, 0.25))
+        await asyncio.gather(running.draw(PICTURE | fine), running.draw(PICTURE | coarse))
     first, second = ((tmp_path / rank).read_text().split() for rank in "01")
-    assert first != second
-    assert first or second
+    assert len(first) < len(second)
 
 
 def log_needs(folder, index):

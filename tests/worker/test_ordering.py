@@ -82,9 +82,9 @@ def test_generated_call_sequences_on_the_platform_itself(accelerator):
 WAITS = re.compile(r"\b(wait|record|synchronize|result|release|receive|drain|shutdown)\b")
 
 
-def mutants():
+def mutants(modules=(link, ring, turns)):
     """Each method of the engine with one statement that waits, or that a wait relies on, taken out."""
-    for module in (link, ring, turns):
+    for module in modules:
         tree = ast.parse(inspect.getsource(module))
         for owner in (node for node in tree.body if isinstance(node, ast.ClassDef)):
             for method in (node for node in owner.body if isinstance(node, ast.FunctionDef)):

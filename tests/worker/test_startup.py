@@ -238,7 +238,12 @@ def test_a_failure_at_any_step_is_undone_and_a_fresh_model_serves(
         ),
         ([("allocate", 1), ("allocate", 2)], {}, "DeviceOutOfMemory: ", 2),
         ([("stream", 1)], {"fallbackPolicy": "Fail"}, "FreshModelRetry: ", 1),
-        ([("stream", 1)], {"model": {"dtype": "bfloat16"}}, "BackendFailed: ", 1),
+        (
+            [("stream", 1)],
+            {"quantization": "int8", "offload": BOTH | {"components": ["dit"]}},
+            "BackendFailed: ",
+            1,
+        ),
         ([("pin", 2)], {"fallbackPolicy": "Fail"}, "PinningFailed: ", 1),
     ],
     ids=[
@@ -255,7 +260,7 @@ def test_there_is_one_retry_at_most_and_then_nothing_is_left(
 ):
     folder, platform = shutil.copytree(saved("flux"), tmp_path / "flux"), Checked(early=True, fail=fail)
     caplog.set_level("CRITICAL")
-    assert refusal(folder, platform=platform, offload=BOTH, **fields).startswith(outcome)
+    assert refusal(folder, platform=platform, **{"offload": BOTH} | fields).startswith(outcome)
     assert platform.calls["allocate"] == attempts
     assert_nothing_is_left(platform, folder)
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -131,10 +131,7 @@ def _options(forecast: Forecast, names: list[str]) -> Iterator[Forecast]:
     chosen = [part.placement for part in forecast.parts if part.placement.name in names]
     fewest = min((len(placement.resident) for placement in chosen), default=0)
     for count in range(max((len(placement.blocks) for placement in chosen), default=0), fewest, -1):
-        parts = tuple(
-            part.keeping(count) if part.placement.name in names else part for part in forecast.parts
-        )
-        yield replace(forecast, parts=parts)
+        yield forecast.keeping(count, names)
 
 
 def _run_largest(runner: Runner, abilities: Abilities, serving: Serving) -> tuple[int, int, int]:

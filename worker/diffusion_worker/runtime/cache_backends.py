@@ -107,15 +107,23 @@ class CacheDit(Backend):
 
         super().__init__(dit, options)
         logging.getLogger("CACHE_DIT").setLevel(logging.ERROR)
-        if not BlockAdapterRegister.is_supported(dit):
+        kind = type(dit).__name__.replace("SD3", "StableDiffusion3")  # That adapter has its pipeline's name.
+        adapters = [
+            adapter for name, adapter in BlockAdapterRegister._adapters.items() if kind.startswith(name)
+        ]
+        if not adapters:
             raise ValueError("cache-dit has no adapter for it")
+        self._adapter = adapters[0]
         self._branches, self._eager = 1, False
 
     def install_under_offload(self) -> None:
-        from cache_dit.caching.block_adapters import BlockAdapter, BlockAdapterRegister
+        from cache_dit.caching.block_adapters import BlockAdapter, FakeDiffusionPipeline
         from cache_dit.caching.cache_adapters import CachedAdapter
+        from cache_dit.caching.cache_blocks.pattern_base import CachedBlocks_Pattern_Base
 
-        adapter = BlockAdapter.normalize(BlockAdapterRegister.get_adapter(self._dit))
+        # In any process group it would average its decisions over all ranks, which run different requests.
+        CachedBlocks_Pattern_Base._is_parallelized = lambda _: False
+        adapter = BlockAdapter.normalize(self._adapter(FakeDiffusionPipeline(self._dit)))
         shortest = min(len(stack) for stack in adapter.blocks[0])
         self._computed = self._options.compute_blocks or max(1, min(8, shortest // 2))
         if self._computed > shortest:
@@ -123,7 +131,7 @@ class CacheDit(Backend):
                 f"cache.options.computeBlocks is above the {shortest} blocks of one of its lists"
             )
         # Not `enable_cache`, which would choose an attention backend too.
-        CachedAdapter.apply(adapter, cache_config=self._config(warm_up=int(_ALWAYS)))
+        CachedAdapter.apply(adapter, cache_config=self._config(active=False))
 
     def begin(self, step: int, steps: int, eager: bool) -> None:
         self._eager = eager
@@ -134,29 +142,29 @@ class CacheDit(Backend):
         elif branch >= self._branches or (step == 1 and self._branches > 2):  # It cannot keep those apart.
             self.forget()
         elif (step, branch) == (1, 0):
-            self._refresh(warm_up=1 if self._eager else (self._options.warmup_steps or 8) - 1)
+            self._refresh(active=True)
 
     def forget(self) -> None:
-        self._refresh(warm_up=int(_ALWAYS))
+        self._refresh(active=False)
 
-    def _refresh(self, warm_up: int) -> None:
+    def _refresh(self, active: bool) -> None:
         from cache_dit import refresh_context
 
-        refresh_context(self._dit, cache_config=self._config(warm_up))
+        refresh_context(self._dit, cache_config=self._config(active))
 
-    def _config(self, warm_up: int) -> Any:
+    def _config(self, active: bool) -> Any:
         from cache_dit import DBCacheConfig
 
-        settings = _given(
-            residual_diff_threshold=1.0 if self._eager else self._options.threshold,
-            max_continuous_cached_steps=self._options.max_skip_steps,
-        )
+        options = self._options
+        # Its thresholds mean never at 0, and always at 1. Every setting is given: a refresh keeps the others.
+        threshold = 1.0 if self._eager else 0.08 if options.threshold is None else options.threshold
         return DBCacheConfig(
             Fn_compute_blocks=self._computed,
-            max_warmup_steps=warm_up,
+            residual_diff_threshold=threshold if active else 0.0,
+            max_warmup_steps=1 if self._eager else (options.warmup_steps or 8) - 1,
+            max_continuous_cached_steps=options.max_skip_steps or -1,
             enable_separate_cfg=self._branches == 2,
             num_inference_steps=int(_ALWAYS),
-            **settings,
         )
 
 

@@ -1,8 +1,8 @@
 """What a worker will do with a model, foreseen from configs and headers. It needs no device."""
 
 import copy
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import nn
@@ -51,6 +51,12 @@ class Forecast:
         pin, parallel = resolve(self.spec).pin_memory, self.spec.parallel
         held = sum(part.moving_bytes for part in self.parts if pin or not part.mapped)  # Replicas share it.
         return held * parallel.tensor_parallel_size + parallel.shared_bytes
+
+    def keeping(self, count: int, names: Collection[str]) -> "Forecast":
+        """With this many resident blocks in each of these components."""
+        return replace(
+            self, parts=tuple(p.keeping(count) if p.placement.name in names else p for p in self.parts)
+        )
 
     def report_fields(self) -> dict[str, Any]:
         return {

@@ -17,7 +17,7 @@ from diffusion_worker.offload.engine import Engine
 from diffusion_worker.offload.undo import Method, wrap
 from diffusion_worker.platforms.base import Platform
 from diffusion_worker.runtime import abilities, adapt
-from diffusion_worker.runtime.caches import BlockCache
+from diffusion_worker.runtime.caches import BlockCache, Unsupported
 from diffusion_worker.runtime.compiling import CompileError
 from diffusion_worker.runtime.messages import Abilities, Job, RequestError, Task
 from diffusion_worker.runtime.prompt_cache import PromptCache
@@ -164,6 +164,8 @@ class Runner:
             message = "The model uses a weight outside its block, where useHsdp leaves only a shard."
             raise Failure(Reason.PARALLELISM_UNSUPPORTED, message)
         log.error("The first warm-up failed with %s", errors[0][0])
+        if self.cache:  # If it was not the cache, the start without it will say so.
+            raise Unsupported(Reason.CACHE_UNSUPPORTED, f"With the cache, the warm-up failed: {errors[0][1]}")
         raise Failure(Reason.WARMUP_FAILED, f"{type(self.pipeline).__name__} failed: {errors[0][1]}")
 
     def _fits(self, sibling: Any, task: Task, shrunk: Shrunk) -> bool:

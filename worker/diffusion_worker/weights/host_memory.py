@@ -37,6 +37,11 @@ def under(limit: int, used: int) -> Room:
     return Room(limit - used, int(limit * _LIMIT_SHARE), f"the memory limit of {limit >> 20}Mi")
 
 
+def limit_for(size: int, ranks: int) -> int:
+    """The least memory limit under which `size` bytes may be used and locked."""
+    return int((size + ranks * RANK_RESERVE) / (1 - _LIMIT_SHARE))
+
+
 def room() -> Room:
     """By the tightest of the cgroups' limits and the machine's available memory."""
     available = psutil.virtual_memory().available

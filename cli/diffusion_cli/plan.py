@@ -1,0 +1,137 @@
+"""diffusionctl plan: what a worker would do with a model, from its configs and safetensors headers."""
+
+import json
+import logging
+import os
+import sys
+import tempfile
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+import yaml
+
+from diffusion_api import manifests, names
+from diffusion_api.extras import needing_extra
+from diffusion_api.fields import quantity
+from diffusion_api.reasons import Failure
+from diffusion_api.spec import Spec
+from diffusion_api.validation import judge
+from diffusion_cli.text import finding_lines, size, table
+
+_PCIE_4 = "25G"  # What sixteen lanes give in practice.
+_COLUMNS = ("COMPONENT", "DTYPE", "PLACEMENT", "BLOCKS", "RESIDENT", "WEIGHTS", "DEVICE", "PINNED", "BACKING")
+_UNKNOWN = (
+    "Not known from headers: activations, the driver's context, adapters, and compute time.\n"
+    "With accelerator.memoryBudget a worker measures its memory, and may keep more blocks resident."
+)
+
+
+def _bytes(text: str) -> int:
+    try:
+        if (count := int(quantity(text))) > 0:
+            return count
+    except ValueError:
+        pass
+    raise typer.BadParameter(f"{text!r} is no quantity above 0. Write 24Gi or 25G, say.")
+
+
+def plan(
+    file: Annotated[str, typer.Option("--filename", "-f", help="A manifest, or - for standard input.")],
+    name: Annotated[str | None, typer.Option(help="Which resource, if the file has several.")] = None,
+    gpu_memory: Annotated[
+        int | None,
+        typer.Option(parser=_bytes, metavar="SIZE", help="Recommend an offload spec for such a GPU."),
+    ] = None,
+    link_rate: Annotated[
+        int | None,
+        typer.Option(parser=_bytes, metavar="RATE", help=f"Bytes a second to the GPU. Default: {_PCIE_4}."),
+    ] = None,
+    model: Annotated[
+        str | None, typer.Option(help="A folder or hf:// URI to read in place of model.uri.")
+    ] = None,
+    claims_dir: Annotated[Path, typer.Option(help="pvc://CLAIM/PATH is CLAIM/PATH here.")] = Path(
+        names.CLAIMS_DIR
+    ),
+    output: Annotated[Literal["text", "json"], typer.Option("--output", "-o", help="The format.")] = "text",
+) -> None:
+    """Will it fit, will it fall back, and how fast can it be? Exits with 1 if a worker would not start."""
+    try:
+        name, spec = manifests.load_one(file, name)
+        if model:
+            fields = spec.model_dump(exclude_unset=True)
+            fields["model"]["uri"] = model if "://" in model else f"file://{Path(model).resolve()}"
+            spec = judge(fields, Spec).require()
+        rate = link_rate or int(quantity(spec.accelerator.link_rate or 0)) or _bytes(_PCIE_4)
+        advice = {"name": name} | _advise(spec, claims_dir, rate, gpu_memory)
+    except Failure as failure:
+        local = " Outside the cluster, pass --claims-dir or --model." if "pvc://" in failure.message else ""
+        sys.exit(f"{failure} {failure.reason.hint}{local}")
+    typer.echo(json.dumps(advice, indent=2) if output == "json" else "\n".join(_lines(advice)))
+    if advice["error"] or (advice["recommendation"] and not advice["recommendation"]["fits"]):
+        raise typer.Exit(1)
+
+
+def _advise(spec: Spec, claims: Path, link_rate: int, gpu_memory: int | None) -> dict[str, Any]:
+    os.environ["USE_HUB_KERNELS"] = "0"
+    with needing_extra("worker", "torch", "diffusers"):
+        from diffusion_worker.runtime.imports import uncollected
+        from diffusion_worker.weights import sources
+    logging.disable(logging.WARNING)  # The libraries warn of kernels that planning never runs.
+    try:
+        with tempfile.TemporaryDirectory() as scratch, uncollected():
+            found = sources.outline(spec.model, sources.Folders(claims, Path(scratch)), Path(scratch))
+            from diffusion_worker.runtime.advice import advise  # Slow, so only once the model is found.
+
+            return advise(spec, found, link_rate, gpu_memory).model_dump(mode="json")
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+def _lines(advice: dict[str, Any]) -> list[str]:
+    rows = [
+        (
+            *(part[key] for key in ("name", "dtype", "placement")),
+            *(str(part[key]) if part["blocks"] else "-" for key in ("blocks", "residentBlocks")),
+            *(size(part[key]) for key in ("weightBytes", "deviceBytes", "pinnedBytes")),
+            part["backing"],
+        )
+        for part in advice["components"]
+    ]
+    each = f" on each of {advice['ranks']} ranks" if advice["ranks"] > 1 else ""
+    return [
+        f"{advice['name']}: {advice['pipeline']}, offload backend {advice['backend']}\n",
+        *table(_COLUMNS, rows),
+        f"\nDevice:  {size(advice['deviceBytes'])} of weights{each} (ring: {size(advice['ringBytes'])})",
+        f"Host:    {size(advice['hostBytes'])} that cannot be reclaimed",
+        f"A step:  {_step(advice, advice['linkRate'])}",
+        "\nFallbacks:" if advice["fallbackReasons"] else "\nFallbacks: none foreseen",
+        *(line for finding in advice["fallbackReasons"] for line in finding_lines(finding)),
+        *(["\nA worker would not start:", *finding_lines(advice["error"])] if advice["error"] else []),
+        f"\n{_yaml(resources=advice['resources'])}",
+        *(_recommendation(advice["recommendation"], advice["linkRate"]) if advice["recommendation"] else []),
+        f"\n{_UNKNOWN}",
+    ]
+
+
+def _step(figures: dict[str, Any], rate: int) -> str:
+    if not figures["stepBytes"]:
+        return "streams nothing"
+    floor = f"at least {figures['stepFloorSeconds']:.3g} s at {rate / 1e9:.3g} GB/s"
+    return f"streams {size(figures['stepBytes'])} per DiT call: {floor}"
+
+
+def _recommendation(best: dict[str, Any], rate: int) -> list[str]:
+    allowed = (
+        f"{size(best['weightsAllowanceBytes'])} for weights, and the rest for activations and the context"
+    )
+    verdict = "This takes" if best["fits"] else "Nothing fits. The smallest takes"
+    return [
+        f"\nFor a GPU of {size(best['gpuBytes'])}, allowing {allowed}:",
+        _yaml(offload=best["offload"]) if best["offload"] else "No offload.",
+        f"{verdict} {size(best['deviceBytes'])}. A step {_step(best, rate)}.",
+    ]
+
+
+def _yaml(**fields: object) -> str:
+    return yaml.safe_dump(fields, default_flow_style=None, sort_keys=False).rstrip()

@@ -1,0 +1,25 @@
+"""Plain text for a terminal, as kubectl prints it."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    for row in (header, *rows):
+        yield "   ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
+
+
+def size(count: int) -> str:
+    for unit, step in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if count >= step:
+            return f"{count / step:.1f} {unit}"
+    return f"{count} B"
+
+
+def finding_lines(finding: Mapping[str, Any]) -> Iterator[str]:
+    pods = finding.get("pods") and f"{finding['pods']} pod{'s' * (finding['pods'] > 1)}"
+    where = ", ".join(filter(None, (finding.get("component"), pods)))
+    yield f"  {finding['reason']}{f' ({where})' if where else ''}: {finding['message']}"
+    if finding["hint"]:
+        yield f"    Hint: {finding['hint']}"

@@ -1,0 +1,64 @@
+"""Blocks compile once, with their weights as inputs."""
+
+import copy
+from contextlib import ExitStack
+from functools import partial
+
+import pytest
+import torch
+
+from diffusion_api.reasons import Failure
+from diffusion_api.spec import Accelerator
+from diffusion_worker.offload.engine import Engine
+from diffusion_worker.platforms.registry import open_platform
+from diffusion_worker.runtime.compiling import compilations, compile_blocks
+from tests.worker.harness import BOTH, difference, generate, load_plain, plain, started
+from tests.worker.nets import Block, Net, in_order, place
+from tests.zoo import PICTURE
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    yield
+    torch.compiler.reset()
+
+
+def test_streamed_blocks_compile_in_the_warm_up_and_never_again(saved, accelerator, monkeypatch):
+    """On the CPU the graphs run as traced: generating their C++ takes minutes. The next test does that."""
+    if accelerator == "emulated":
+        monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+    before = compilations()
+    offload = BOTH | {"layerOptions": {"dit": {"residentLayers": 1}}}
+    with started(saved("flux"), accelerator, compile=True, offload=offload) as session:
+        reference, warm = (
+            load_plain(saved("flux"), session.runner.pipeline.device),
+            session.report().compilations,
+        )
+        for arguments in (PICTURE, PICTURE | {"width": 48, "max_sequence_length": 40}, PICTURE):
+            assert difference(generate(session, arguments), plain(reference, arguments)) <= 1e-4
+        assert session.report().compilations == warm == before + 2  # One for each class of block.
+
+
+def test_generated_code_reads_each_blocks_own_weights(accelerator):
+    platform, net = open_platform(Accelerator(type=accelerator)), Net([5])
+    for index in range(5):
+        net.stacks[0][index] = Block(8, 16).requires_grad_(False)
+    x, before = torch.ones(2, 8, device=platform.device), compilations()
+    expected = copy.deepcopy(net).to(platform.device)(x, in_order(5))
+    with ExitStack() as undo, torch.no_grad():
+        compile_blocks(net.stacks[0], undo)
+        undo.callback(Engine({"a": net}, [place("a", net)], platform).close)
+        torch.testing.assert_close(net(x, in_order(5)), expected)
+    assert compilations() == before + 1
+
+
+def test_a_compiler_that_fails_is_named(saved, monkeypatch):
+    def broken(*_):
+        raise RuntimeError("No working C++ compiler found")
+
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=broken))
+    with (
+        pytest.raises(Failure, match=r"^CompileFailed: FluxTransformerBlock: .*No working C"),
+        started(saved("flux"), compile=True),
+    ):
+        pass

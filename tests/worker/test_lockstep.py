@@ -1,0 +1,116 @@
+"""AllGather's three stages are ordered under CUDA's rules, whatever this rank and another ask for."""
+
+import gc
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+
+from diffusion_worker.offload import allgather
+from diffusion_worker.offload.engine import Engine
+from diffusion_worker.offload.schedule import schedule, within
+from diffusion_worker.platforms.team import Team
+from diffusion_worker.weights.pinning import Pinner
+from tests.worker import nets
+from tests.worker.checked import Checked, Operators, span
+from tests.worker.test_ordering import mutants
+
+SEEDS = range(12)
+
+
+class Pair(Team):
+    """This process is one of two replicas. The other asks for passes at random, and always has its share."""
+
+    data_size = 2
+
+    def __init__(self, platform, seed):
+        self.platform, self.rng, self.rank = platform, random.Random(seed), seed % 2
+
+    def exchange(self, value):
+        return [value] * 2
+
+    def poll(self, numbers):
+        owners, wanted = self.owners, self.rng.choice([None, *self.owners[:1], *self.owners[-1:]])
+        need = [block for block, owner in enumerate(owners) if owner == wanted and not numbers[0]]
+        theirs = [numbers[0], len(need), *need]
+        return [numbers, theirs] if self.rank == 0 else [theirs, numbers]
+
+    def gather(self, whole):
+        stream, share = self.platform.running, len(whole) // 2
+        ours, theirs = (whole[n * share : (n + 1) * share] for n in (self.rank, 1 - self.rank))
+        values = torch.zeros_like(whole)
+        self.parcel.fill(values)
+        stream.copy(theirs, values.chunk(2)[1 - self.rank])
+        with self.platform.lock:
+            self.platform.access(stream, stream.clock, span(ours), write=False)
+
+
+def prove(seed, early, monkeypatch):
+    platform = Checked(early)
+    team, fetch = Pair(platform, seed), allgather.AllGather.fetch
+
+    def fetching(self, block, slot):
+        team.parcel = self._blocks[block].parcel
+        fetch(self, block, slot)
+
+    def gathering(models, placements, *args, **kwargs):
+        placements = [
+            replace(p, mode="gathered", resident=frozenset()) if n != 1 else p
+            for n, p in enumerate(placements)
+        ]
+        team.owners = [p.name for p in placements if p.mode == "gathered" for _ in p.blocks]
+        return Engine(models, placements, *args, **kwargs, team=team)
+
+    with monkeypatch.context() as patch, Operators(platform):
+        patch.setattr(allgather.AllGather, "fetch", fetching)
+        patch.setattr(Pinner, "_share", lambda *_: None)
+        patch.setattr(nets, "Engine", gathering)
+        nets.play(nets.scenario(seed), platform)
+    gc.collect(1)
+    assert platform.races == []
+
+
+@pytest.mark.parametrize("early", [True, False], ids=["early", "late"])
+def test_generated_call_sequences(early, monkeypatch):
+    for seed in SEEDS:
+        prove(seed, early, monkeypatch)
+
+
+@pytest.mark.parametrize(("module", "owner", "method", "code"), list(mutants([allgather])))
+def test_without_any_one_wait_the_proof_fails(module, owner, method, code, monkeypatch):
+    defined = {}
+    exec(code, vars(module), defined)
+    monkeypatch.setattr(getattr(module, owner), method, defined[method])
+    with pytest.raises(AssertionError):
+        for seed in SEEDS:
+            prove(seed, False, monkeypatch)
+
+
+OWNERS = "aaabbb"
+
+
+@pytest.mark.parametrize(
+    ("needs", "tensor_size", "blocks", "served"),
+    [
+        ([(), ()], 1, [], [False, False]),
+        ([(0, 1, 2), ()], 1, [0, 1, 2], [True, False]),
+        ([(0, 2), (0, 1, 2)], 1, [0, 1, 2], [True, True]),
+        ([(0, 1, 2), (3, 4)], 1, [0, 3, 1, 4, 2], [True, True]),
+        ([(0, 1), (1, 0)], 1, [0, 1], [True, False]),
+        ([(0, 1), (), (3,), (3,)], 2, [3], [False, False, True, True]),
+    ],
+)
+def test_the_schedule(needs, tensor_size, blocks, served):
+    assert schedule(needs, OWNERS, tensor_size, 0) == (blocks, served)
+
+
+def test_every_need_is_served_within_as_many_rounds_as_there_are_replicas():
+    for seed in range(300):
+        rng = random.Random(seed)
+        needs = [tuple(rng.sample(rng.choice([[0, 1, 2], [3, 4, 5]]), rng.randint(0, 3))) for _ in range(4)]
+        rounds = [schedule(needs, OWNERS, 1, turn) for turn in range(4)]
+        for rank, need in enumerate(needs):
+            assert any(served[rank] for _, served in rounds) == bool(need)
+            assert all(within(need, blocks) for blocks, served in rounds if served[rank])
+        assert all(len(set(blocks)) == len(blocks) for blocks, _ in rounds)
