@@ -2,7 +2,8 @@
 #   operator  no torch
 #   worker    torch for CUDA 13.0, which needs NVIDIA driver 580 or newer on the node.
 #             --build-arg TORCH=cu126 suits drivers from 525, and TORCH=cpu needs none.
-# The base needs python3 (3.11 or newer) with venv.
+# The base needs python3 (3.11 or newer) with venv. The worker also needs g++ and Python's headers, and
+# takes from apt whichever the base lacks.
 ARG BASE_IMAGE=python:3.11-slim-bookworm
 
 FROM ${BASE_IMAGE} AS base
@@ -30,6 +31,15 @@ USER 65532:65532
 ENTRYPOINT ["diffusion-operator"]
 
 FROM base AS worker
+# torch.compile builds C++ for a CPU, and Triton builds C for a GPU. Both include Python.h.
+RUN include=$(python -c 'import sysconfig; print(sysconfig.get_path("include"))') && \
+    missing="$(command -v g++ >/dev/null || echo g++)$([ -e "$include/Python.h" ] || echo ' libpython3-dev')" && \
+    if [ -n "$missing" ]; then \
+      apt-get update -qq && \
+      DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends \
+        -o Dpkg::Options::=--force-unsafe-io $missing && \
+      apt-get clean && rm -rf /var/lib/apt/lists/*; \
+    fi
 ARG PIP_CERT PIP_FIND_LINKS PIP_INDEX_URL
 ARG TORCH=default
 # Where some device plug-ins mount the driver. NVIDIA_VISIBLE_DEVICES is the plug-in's to set.
