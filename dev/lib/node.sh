@@ -63,7 +63,7 @@ control_plane() {
   until kubectl get --raw /readyz; do sleep 0.5; done
   common=(--kubeconfig="$KUBECONFIG" --leader-elect=false --secure-port=0)
   keep kube-controller-manager "${common[@]}" --service-account-private-key-file=sa.key \
-    --root-ca-file=certs/apiserver.crt --flex-volume-plugin-dir=/run/volume-plugins
+    --root-ca-file=certs/apiserver.crt --flex-volume-plugin-dir=/run/volume-plugins --pvclaimbinder-sync-period=1s
   keep kube-scheduler "${common[@]}"
 }
 

@@ -135,7 +135,7 @@ class Space:
         self.api.post(
             "/api/v1/persistentvolumes", json={"metadata": {"name": volume}, "spec": spec}
         ).raise_for_status()
-        # A claim that comes before its volume is known waits fifteen seconds for the next resync.
+        # A claim that comes before its volume is known waits for the next resync.
         path = f"/api/v1/persistentvolumes/{volume}"
         eventually(lambda: self.api.get(path).json()["status"]["phase"] == "Available")
         self.create(
