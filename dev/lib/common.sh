@@ -2,6 +2,8 @@
 # shellcheck shell=bash
 repo=$(realpath "$(dirname "${BASH_SOURCE[0]}")/../..")
 tools=$repo/.local/tools
+# shellcheck disable=SC2034
+store=$repo/.local/images
 export PATH=$tools/conda/bin:$tools/debian/usr/bin:$tools/debian/usr/sbin:$PATH:/usr/sbin:/sbin
 
 say() { echo "$*" >&2; }
@@ -9,6 +11,13 @@ die() { say "${0##*/}: $*"; exit 1; }
 
 # Status 69 (EX_UNAVAILABLE) tells callers that this machine cannot run a cluster; nothing is broken.
 unavailable() { say "No local cluster can run here: $*"; exit 69; }
+
+# Waits until no other script holds FOLDER, and holds it until this shell and its children end.
+lock() { # FOLDER
+  mkdir -p "$1"
+  exec 9>"$1/lock"
+  flock 9
+}
 
 from_conda() { # FOLDER PACKAGE…
   local conda prefix=$tools/$1 packages=("${@:2}")
