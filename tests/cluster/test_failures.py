@@ -83,6 +83,36 @@ CASES = {
 }
 
 
+def test_an_unschedulable_pod_stalls_when_its_allowance_ends_and_recovers_with_a_node(space):
+    # The probe's own allowance is lengthened, since this one is shorter than a start.
+    patient = worker(startupProbe={"failureThreshold": 200})
+    space.deploy(
+        "a", accelerator={"resourceName": "test.dev/late"}, rollout={"startupTimeoutSeconds": 4}, **patient
+    )
+    space.wait("a", "Stalled", "Unschedulable", "Insufficient test.dev/late")
+    assert space.get(DEPLOYMENT, "a")["spec"]["progressDeadlineSeconds"] > 4
+    space.cluster.offer_gpus(1, "test.dev/late")
+    space.wait("a")
+
+
+def test_a_quota_that_rejects_the_pods_is_named(space):
+    space.create("resourcequotas", "none", spec={"hard": {"pods": "0"}})
+    space.deploy("a")
+    space.wait("a", "Reconciling", "ReplicaFailure", "quota: none")
+
+
+def test_a_deployment_that_is_not_ours_is_left_alone(space):
+    space.kubectl(f"create deployment a --replicas 0 --image {WORKER_IMAGE}")
+    theirs = space.get(DEPLOYMENT, "a")["spec"]
+    space.deploy("a", replicas=0)
+    space.wait("a", "Stalled", "NameConflict", "The Deployment a")
+    assert space.get(DEPLOYMENT, "a")["spec"] == theirs
+    assert space.get(SERVICE, "a") is None
+    space.kubectl("delete deployment a")
+    space.wait("a")
+
+
+# Its tests come last, since its pods go on crashing until the module ends.
 @pytest.fixture(scope="module")
 def troubled(cluster):
     cut = (
@@ -124,32 +154,3 @@ def test_a_failing_resource_stays_still_while_its_pod_restarts(troubled):
     time.sleep(2)
     assert [troubled.get(RESOURCE, name)["metadata"]["resourceVersion"] for name in names] == versions
     assert troubled.events("no-model").count("ModelNotFound") == 1
-
-
-def test_an_unschedulable_pod_stalls_when_its_allowance_ends_and_recovers_with_a_node(space):
-    # The probe's own allowance is lengthened, since this one is shorter than a start.
-    patient = worker(startupProbe={"failureThreshold": 200})
-    space.deploy(
-        "a", accelerator={"resourceName": "test.dev/late"}, rollout={"startupTimeoutSeconds": 4}, **patient
-    )
-    space.wait("a", "Stalled", "Unschedulable", "Insufficient test.dev/late")
-    assert space.get(DEPLOYMENT, "a")["spec"]["progressDeadlineSeconds"] > 4
-    space.cluster.offer_gpus(1, "test.dev/late")
-    space.wait("a")
-
-
-def test_a_quota_that_rejects_the_pods_is_named(space):
-    space.create("resourcequotas", "none", spec={"hard": {"pods": "0"}})
-    space.deploy("a")
-    space.wait("a", "Reconciling", "ReplicaFailure", "quota: none")
-
-
-def test_a_deployment_that_is_not_ours_is_left_alone(space):
-    space.kubectl(f"create deployment a --replicas 0 --image {WORKER_IMAGE}")
-    theirs = space.get(DEPLOYMENT, "a")["spec"]
-    space.deploy("a", replicas=0)
-    space.wait("a", "Stalled", "NameConflict", "The Deployment a")
-    assert space.get(DEPLOYMENT, "a")["spec"] == theirs
-    assert space.get(SERVICE, "a") is None
-    space.kubectl("delete deployment a")
-    space.wait("a")
