@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 SOURCES := api:cli:operator:worker
 
-.PHONY: setup demo test lint tools generate bench gpu-check clean
+.PHONY: setup demo test lint tools cluster-tools test-tools images pytest generate bench gpu-check clean
 
 setup: .venv/installed
 
@@ -21,18 +21,28 @@ demo: setup
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	nice $(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Status 69: no cluster can run here, and its tests will say so.
-tools:
-	dev/test-tools
-	if dev/cluster install; then dev/images build; else [ $$? = 69 ]; fi
+tools: test-tools images
 
-# The cluster's tests mostly wait, so they run in one process beside all the others.
+# Status 69: no cluster can run here, and its tests will say so.
+cluster-tools:
+	dev/cluster install || [ $$? = 69 ]
+
+# After the cluster's, since only one apt can run at a time.
+test-tools: cluster-tools
+	dev/test-tools
+
+images: cluster-tools
+	if dev/cluster install 2>/dev/null; then dev/images unpack; fi
+
+# Two processes wait for the images and run a cluster each. The third starts on the other tests at once.
+pytest: setup test-tools
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 3 --dist loadgroup
+
 test:
-	$(MAKE) --jobs 2 lint tools
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadgroup
+	$(MAKE) --jobs 4 images lint pytest
 
 generate: setup
 	$(BIN)/python -m dev.generate

@@ -1,4 +1,8 @@
-"""One cluster for all of these tests, started here and stopped here."""
+"""A cluster for each process that runs these tests, started here and stopped here.
+
+Under xdist the modules form two groups, which run side by side on a cluster each. Within a group they run
+in order, so a test has its cluster to itself.
+"""
 
 import ctypes
 import os
@@ -15,6 +19,8 @@ from tests.support import ROOT, TOY
 
 UNAVAILABLE = 69
 CLONE_NEWNET = 0x40000000
+# About half of the time. Every other module is in the first group.
+SECOND_GROUP = {"test_admission", "test_rollouts", "test_z_installation"}
 numbers = count()
 
 
@@ -22,7 +28,8 @@ numbers = count()
 def pytest_collection_modifyitems(items):
     for item in items:
         if Path(__file__).parent in item.path.parents:
-            item.add_marker(pytest.mark.xdist_group("cluster"))
+            group = "cluster-2" if item.path.stem in SECOND_GROUP else "cluster-1"
+            item.add_marker(pytest.mark.xdist_group(group))
 
 
 @contextmanager
@@ -47,11 +54,11 @@ def cluster():
     folder = Path(tempfile.mkdtemp(prefix="test-", dir=ROOT / ".local"))
     cluster = Cluster(folder / "cluster")
     try:
-        started = cluster.script("dev/cluster", "up", check=False)
-        if started.returncode == UNAVAILABLE:
-            pytest.skip(f"CLUSTER TESTS NOT RUN. {started.stderr.splitlines()[-1]}")
-        assert started.returncode == 0, started.stderr
-        cluster.script("dev/images", "load")
+        for command in ("dev/cluster install", "dev/images unpack", "dev/cluster up"):
+            done = cluster.script(*command.split(), check=False)
+            if done.returncode == UNAVAILABLE:
+                pytest.skip(f"CLUSTER TESTS NOT RUN. {done.stderr.splitlines()[-1]}")
+            assert done.returncode == 0, done.stderr
         cluster.helm()
         shutil.copytree(TOY, folder / "models/toy-flux")
         cluster.script("chmod", "-R", "a+rX", folder / "models")
