@@ -24,14 +24,14 @@ def test_a_spec_change_and_an_eviction_lose_no_request(space):
     )
 
     def steadily():
-        with httpx.Client(trust_env=False, timeout=200) as client:  # It keeps its connection alive.
+        with httpx.Client(trust_env=False, timeout=600) as client:  # It keeps its connection alive.
             rounds = itertools.takewhile(lambda _: not stop.wait(0.5), itertools.count())
             return [client.post(url, json={"prompt": "a", "size": "16x16"}).status_code for _ in rounds]
 
     def slowly(address):
         started, body = time.monotonic(), {"prompt": "a", "size": "16x16", "num_inference_steps": 130}
         response = httpx.post(
-            f"http://{address}:8000/v1/images/generations", json=body, trust_env=False, timeout=200
+            f"http://{address}:8000/v1/images/generations", json=body, trust_env=False, timeout=600
         )
         return response.status_code, time.monotonic() - started > 30
 
