@@ -6,8 +6,16 @@ import statistics
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
 
+import torch
+
+from benchmarks import chart, gathering, host, models, peers, planning, streaming
 from benchmarks.common import BIN, ROOT, Figures, timed
+from diffusion_api.spec import Accelerator
+from diffusion_worker.platforms.base import Platform
+from diffusion_worker.platforms.emulated import Emulated
 
 _NO_CLUSTER = 69
 
@@ -18,23 +26,59 @@ def validate() -> Iterator[Figures]:
     yield {"diffusionctl validate, s": statistics.median(runs)}
 
 
+def _at_ratio(model: Any, ratio: float) -> Platform:
+    """An emulated device on which copying all blocks takes this multiple of the compute time."""
+    (row,) = streaming.compare(model, models.CPU, Emulated(), [(0, True)], rounds=2)
+    return Emulated(link_rate=row["streamedBytes"] / (ratio * row["residentSeconds"]))
+
+
 def emulated_streaming() -> Iterator[Figures]:
-    """On one core for compute, leaving one for the copy thread."""
-    import torch
-
-    from benchmarks import streaming
-    from diffusion_worker.platforms.emulated import Emulated
-
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    model = streaming.build(streaming.CPU)
-    first = streaming.compare(model, streaming.CPU, Emulated())["rows"][0]
+    model, settings = models.build(models.CPU), [(0, True), (4, True), (0, False)]
     for ratio in (0.5, 1, 2):
-        rate = first["streamedBytes"] / (ratio * first["residentSeconds"])
-        for row in streaming.compare(model, streaming.CPU, Emulated(link_rate=rate))["rows"]:
+        for row in streaming.compare(model, models.CPU, _at_ratio(model, ratio), settings, rounds=15):
             setting = f"{row['residentBlocks']} resident, {'pinned' if row['pinned'] else 'staged'}"
             yield {f"step / bound, transfer {ratio} x compute, {setting}": row["stepOverBound"]}
-    torch.set_num_threads(threads)
+
+
+def residency() -> Iterator[Figures]:
+    """Also draws out/step-time.svg, which is the chart of docs/performance.md."""
+    model, settings = models.build(models.CPU), [(count, True) for count in range(9)]
+    rows = list(streaming.compare(model, models.CPU, _at_ratio(model, 2), settings, rounds=5))
+    (ROOT / "out").mkdir(exist_ok=True)
+    (ROOT / "out/step-time.svg").write_text(chart.step_time(rows))
+    yield {f"step with {row['residentBlocks']} resident, ms": 1000 * row["stepSeconds"] for row in rows}
+
+
+def overhead() -> Iterator[Figures]:
+    model = models.build(models.TINY)
+    added = peers.seconds_a_block(model, models.TINY, Emulated(), rounds=100)
+    yield {f"added to a block by {name}, µs": 1e6 * seconds for name, seconds in added.items()}
+    yield {
+        f"{name} in steady steps": n
+        for name, n in streaming.steady_calls(model, models.TINY, Emulated()).items()
+    }
+
+
+def allgather() -> Iterator[Figures]:
+    shape = replace(models.CPU, blocks=24, image_tokens=(64,))
+    result = gathering.measure(
+        Accelerator.model_validate({"type": "emulated", "linkRate": "200M"}), 2, shape, 6
+    )
+    yield {
+        "rank-local step, s": result["rankLocalSeconds"],
+        "AllGather step, s": result["allgatherSeconds"],
+        "speed / rank-local": result["rankLocalSeconds"] / result["allgatherSeconds"],
+        "bytes a rank copies / rank-local": result["bytesOverRankLocal"],
+    }
+
+
+def host_memory() -> Iterator[Figures]:
+    yield from host.measure()
+
+
+def plan() -> Iterator[Figures]:
+    yield from planning.many_tensors()
+    yield from planning.large_checkpoint()
 
 
 def serving() -> Iterator[Figures]:
@@ -59,13 +103,27 @@ def control_plane() -> Iterator[Figures]:
 
 
 BENCHMARKS: dict[str, Callable[[], Iterator[Figures]]] = {
-    benchmark.__name__: benchmark for benchmark in (validate, emulated_streaming, serving, control_plane)
+    benchmark.__name__: benchmark
+    for benchmark in (
+        emulated_streaming,
+        residency,
+        overhead,
+        allgather,
+        host_memory,
+        plan,
+        validate,
+        serving,
+        control_plane,
+    )
 }
 
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - set(BENCHMARKS):
         sys.exit(f"There is no benchmark {', '.join(unknown)}. Choose from: {', '.join(BENCHMARKS)}.")
+    threads = torch.get_num_threads()
     for name in sys.argv[1:] or BENCHMARKS:
         print(f"\n{name}", flush=True)
+        # One core computes, and the other is the emulated link's.
+        torch.set_num_threads(1 if name in ("emulated_streaming", "residency", "overhead") else threads)
         for figures in BENCHMARKS[name]():
             print("\n".join(f"  {label:62} {value:9.3f}" for label, value in figures.items()), flush=True)

@@ -33,6 +33,17 @@ class Hub(ThreadingHTTPServer):
         self.commits[self.main] = files
         return self.main
 
+    def answer_in(self, monkeypatch, folder):
+        """Be this process's Hub, with no token."""
+        from huggingface_hub import constants
+
+        monkeypatch.setattr(constants, "ENDPOINT", self.url)
+        monkeypatch.setattr(
+            constants, "HUGGINGFACE_CO_URL_TEMPLATE", self.url + "/{repo_id}/resolve/{revision}/{filename}"
+        )
+        monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(folder / "none"))
+        monkeypatch.delenv("HF_TOKEN", raising=False)
+
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
         return self

@@ -71,6 +71,16 @@ FURTHER_CASES = [
     ),
     _case(None, fallbackPolicy="Fail", quantization="int8"),
     _case(None, offload=LAYER, quantization="int8"),
+    _case("HsdpConflict", parallel=_HSDP | _TWO, quantization="fp8"),
+    _case("HsdpConflict", parallel=_HSDP | _TWO, offload=LAYER | {"mode": "module"}),
+    _case("HsdpConflict", parallel=_HSDP | _TWO, legacyOffload={"enableCpuOffload": True}),
+    _case(None, parallel=_HSDP | _TWO, offload={"mode": "module", "components": ["text_encoder"]}),
+    _case("TensorParallelLoraConflict", parallel={"tensorParallelSize": 2}, model=_with_loras(a="hf://a/b")),
+    _case("InvalidField", accelerator={"type": "cpu", "memoryBudget": "1Gi"}),
+    _case(
+        None, accelerator={"memoryBudget": "16Gi"}, hostStore={"claimName": "a"}, offload=LAYER, compile=True
+    ),
+    _case(None, cache={"backend": "mag_cache", "options": {"magRatios": [1, 0.98], "threshold": 0}}),
     _case("LayerOptionsNeedLayerMode", offload=LAYER | {"mode": "module", "layerOptions": {"dit": {}}}),
     _case("InvalidField", offload=LAYER | {"components": []}),
     _case("InvalidField", rollout={"maxUnavailable": 0}),

@@ -31,9 +31,11 @@ def test_gpu_check_rehearses_its_timing_on_the_emulated_platform(tmp_path):
     subprocess.run([sys.executable, "-m", "benchmarks.gpu_check", *options], cwd=ROOT, check=True)
     result = json.loads((tmp_path / "a.json").read_text())
     assert result["platform"] == "emulated"
-    assert [(row["residentBlocks"], row["pinned"]) for row in result["flux"]["rows"]] == [
-        (0, True),
-        (4, True),
-        (0, False),
-    ]
-    assert all(row["deviceWeightBytes"] < result["flux"]["weightBytes"] for row in result["flux"]["rows"])
+    for family in ("flux", "wan"):
+        settings = [(row["residentBlocks"], row["pinned"]) for row in result[family]["rows"]]
+        assert settings == [(0, True), (3, True), (0, False)]
+        assert all(row["deviceWeightBytes"] < result[family]["weightBytes"] for row in result[family]["rows"])
+        assert [row.get("error") for row in result[family]["peers"]] == [None] * 6
+    assert set(result["steadyCalls"].values()) == {0}
+    assert result["allgather"]["relativeError"] <= 1e-4
+    assert json.loads((tmp_path / "a.trace.json").read_text())["traceEvents"]

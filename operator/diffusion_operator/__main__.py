@@ -32,6 +32,8 @@ def operate(
 ) -> None:
     """Run the operator, in a cluster or against the current context of KUBECONFIG."""
     with needing_extra("operator"):
+        from kubernetes.aio.config import ConfigException
+
         from diffusion_operator import process
         from diffusion_operator.kube import ApiError
         from diffusion_operator.objects import Key
@@ -52,6 +54,8 @@ def operate(
             "Install the CRD: kubectl apply -f crds/" if error.status == 404 else "Check the operator's RBAC."
         )
         sys.exit(f"The API server refused to list DiffusionDeployments ({error}). {advice}")
+    except ConfigException as error:
+        sys.exit(f"There is no cluster to talk to ({error}). Outside of one, set KUBECONFIG.")
     except Exception as error:
         sys.exit(f"The operator has stopped. {describe(error)}")
 

@@ -8,7 +8,6 @@ import pytest
 from diffusion_operator.objects import DEPLOYMENT, POD, RESOURCE, SERVICE
 from tests.cluster.conftest import opened
 from tests.cluster.harness import WORKER_IMAGE, worker_env
-from tests.specs import GATHER
 from tests.support import TOY, eventually
 
 
@@ -20,11 +19,6 @@ SECRET_VOLUME = {"podTemplate": {"spec": {"volumes": [{"name": "s", "secret": {"
 SECRET_VOLUME["podTemplate"]["spec"] |= worker(volumeMounts=[{"name": "s", "mountPath": "/s"}])[
     "podTemplate"
 ]["spec"]
-TWO_GPUS = {
-    "parallel": {"dataParallelSize": 2},
-    "offload": GATHER,
-    "accelerator": {"resourceName": "test.dev/two"},
-}
 
 # The changes to the toy's spec, the condition, its reason, and words of its message.
 CASES = {
@@ -42,7 +36,6 @@ CASES = {
     ),
     "no-gpu": ({"accelerator": {"type": "cuda"}}, "Stalled", "AcceleratorMissing", "built without CUDA"),
     "oom": ({"resources": {"limits": {"memory": "150Mi"}}}, "Stalled", "HostOutOfMemory", "limit of 150Mi"),
-    "two-ranks": (TWO_GPUS, "Stalled", "NotImplemented", "dataParallelSize"),
     "no-hub": (
         {"model": {"uri": "hf://acme/toy"}} | worker_env(HF_ENDPOINT="http://127.0.0.1:9"),
         *("Reconciling", "DownloadFailed", "acme/toy"),
@@ -122,7 +115,6 @@ def troubled(cluster):
     cut.write_bytes(cut.read_bytes()[:100_000])
     cluster.script("chmod", "-R", "a+rX", cut.parents[1])
     cluster.offer_gpus(1)
-    cluster.offer_gpus(2, "test.dev/two")
     with opened(cluster) as space:
         for name, (changes, *_) in CASES.items():
             space.deploy(name, **changes)
@@ -132,10 +124,6 @@ def troubled(cluster):
 @pytest.mark.parametrize("name", reversed(CASES))
 def test_each_cause_is_named(troubled, name):
     troubled.wait(name, *CASES[name][1:])
-    if name == "two-ranks":
-        (pod,) = troubled.workers(name).values()
-        assert pod["spec"]["containers"][0]["resources"]["limits"] == {"test.dev/two": "2"}
-        assert {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": "1Gi"}} in pod["spec"]["volumes"]
     if name not in ("crash", "no-model", "no-image"):  # A crash loop costs the other tests their CPU.
         troubled.api.delete(f"{RESOURCE.path(troubled.name)}/{name}")
 

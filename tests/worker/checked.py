@@ -71,7 +71,8 @@ class Stream:
             platform.access(self, self.clock, (start, end), write=False)
             platform.access(self, self.clock, span(target), write=True)
             ctypes.memset(to, POISON, end - start)
-            self.queued.append((self.clock[self], partial(ctypes.memmove, to, start, end - start), source))
+            landing = partial(ctypes.memmove, to, start, end - start)
+            self.queued.append((self.clock[self], platform.calls["copy"], landing, source))
             if platform.early:
                 platform.land(self.clock)
 
@@ -89,7 +90,7 @@ class HostMemory(torch.Tensor):
 
     @classmethod
     def __torch_function__(cls, func, types, args=(), kwargs=None):
-        if func is torch.Tensor.copy_:
+        if func is torch.Tensor.copy_ and isinstance(args[0], cls):
             Checked.current().host_writes(span(args[0]))
         return super().__torch_function__(func, types, args, kwargs)
 
@@ -187,9 +188,13 @@ class Checked(Platform):
             self.land(clock)
 
     def land(self, clock):
+        """In the order of issue, which is one that the streams' waits allow."""
+        due = []
         for stream in self.streams:
             while stream.queued and stream.queued[0][0] <= clock[stream]:
-                stream.queued.popleft()[1]()
+                due.append(stream.queued.popleft()[1:])
+        for _, copy, _ in sorted(due, key=lambda entry: entry[0]):
+            copy()
 
     def host_writes(self, where):
         with self.lock:

@@ -4,6 +4,7 @@ import asyncio
 import multiprocessing
 import os
 from contextlib import asynccontextmanager
+from functools import partial
 from multiprocessing.connection import Connection
 from unittest import mock
 
@@ -34,8 +35,10 @@ def _as_it_is(index):
 
 
 class Forked:
-    def __init__(self, index, channel, prepare):
-        self._process = FORKS.Process(target=_rank, args=(channel, index, prepare), daemon=True)
+    def __init__(self, index, channel, spec, prepare):
+        # The imports ask whether there is a GPU, and a process that has asked cannot be forked.
+        context = FORKS if spec.accelerator.type == "emulated" else multiprocessing.get_context("spawn")
+        self._process = context.Process(target=_rank, args=(channel, index, prepare), daemon=True)
         self._process.start()
         self.pid, self.kill = self._process.pid, self._process.kill
 
@@ -81,7 +84,7 @@ class Pod:
 async def pod(folder, accelerator="emulated", prepare=_as_it_is, fails=False, claims=None, **fields):
     """`prepare` runs first in each rank's process, with its index."""
     supervisor = Supervisor(spec_for(folder, accelerator, **fields), Folders(claims or folder, folder), None)
-    with mock.patch.object(ranks, "spawn", lambda index, channel, _: Forked(index, channel, prepare)):
+    with mock.patch.object(ranks, "spawn", partial(Forked, prepare=prepare)):
         try:
             supervisor.start()
             await (running := Pod(supervisor)).until(lambda: supervisor.ready or supervisor.failed.is_set())

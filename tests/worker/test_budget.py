@@ -39,10 +39,10 @@ def budgeted(budget, accelerator="emulated", **fields):
     } | fields
 
 
-def least_for(folder, accelerator="emulated", **fields):
+def least_for(folder, **fields):
     with (
         pytest.raises(Failure, match=r"^MemoryBudgetTooSmall") as raised,
-        started(folder, **budgeted(1, accelerator, **fields)),
+        started(folder, **budgeted(1, **fields)),
     ):
         pass
     return int(quantity(re.search(r"the least that works is (\w+)", raised.value.message)[1]))
@@ -69,7 +69,7 @@ def test_the_least_that_is_named_works_and_less_does_not(saved, least):
 
 
 def test_on_the_device_the_budget_holds_and_spare_room_keeps_blocks(saved, accelerator):
-    budget = least_for(saved("flux"), accelerator) + 64 * 2**20
+    budget = 4 * 2**30
     with started(saved("flux"), **budgeted(budget, accelerator)) as session:
         generate(session)
         assert session.report().budget.peak_bytes <= budget

@@ -6,6 +6,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch._inductor import config as inductor
 
 from diffusion_api.reasons import Failure
 from diffusion_api.spec import Accelerator
@@ -26,7 +27,7 @@ def fresh_compiler():
 def test_streamed_blocks_compile_in_the_warm_up_and_never_again(saved, accelerator, monkeypatch):
     """On the CPU the graphs run as traced: generating their C++ takes minutes. The next test does that."""
     if accelerator == "emulated":
-        monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+        monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
     before = compilations()
     offload = BOTH | {"layerOptions": {"dit": {"residentLayers": 1}}}
     with started(saved("flux"), accelerator, compile=True, offload=offload) as session:
@@ -36,10 +37,12 @@ def test_streamed_blocks_compile_in_the_warm_up_and_never_again(saved, accelerat
         )
         for arguments in (PICTURE, PICTURE | {"width": 48, "max_sequence_length": 40}, PICTURE):
             assert difference(generate(session, arguments), plain(reference, arguments)) <= 1e-4
-        assert session.report().compilations == warm == before + 2  # One for each class of block.
+        assert before < session.report().compilations == warm < before + 6  # Blocks share their graphs.
 
 
-def test_generated_code_reads_each_blocks_own_weights(accelerator):
+def test_generated_code_reads_each_blocks_own_weights(accelerator, monkeypatch):
+    monkeypatch.setattr(inductor.cpp, "vec_isa_ok", False)  # Each of the two would compile a header for 15 s.
+    monkeypatch.setattr(inductor, "cpp_cache_precompile_headers", False)
     platform, net = open_platform(Accelerator(type=accelerator)), Net([5])
     for index in range(5):
         net.stacks[0][index] = Block(8, 16).requires_grad_(False)

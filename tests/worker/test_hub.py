@@ -42,14 +42,7 @@ TOKEN = "hf_sesame"
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
     with Hub(NEEDED | CLUTTER) as hub:
-        monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", hub.url)
-        monkeypatch.setattr(
-            huggingface_hub.constants,
-            "HUGGINGFACE_CO_URL_TEMPLATE",
-            hub.url + "/{repo_id}/resolve/{revision}/{filename}",
-        )
-        monkeypatch.setattr(huggingface_hub.constants, "HF_TOKEN_PATH", str(tmp_path / "none"))
-        monkeypatch.delenv("HF_TOKEN", raising=False)
+        hub.answer_in(monkeypatch, tmp_path)
         yield hub
 
 

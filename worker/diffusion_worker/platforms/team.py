@@ -41,10 +41,10 @@ class Team:
 
     @classmethod
     def join(cls, rank: int, data_size: int, tensor_size: int, meeting: str, platform: Platform) -> "Team":
-        """`meeting` is a path that does not exist yet. Returns once every rank has come."""
+        """Returns once every rank has come to `meeting`, a new path. A lone rank needs none."""
         team = cls()
         team.rank, team.data_size, team.tensor_size = rank, data_size, tensor_size
-        if team.size == 1:
+        if not meeting:
             return team
         store = FileStore(meeting, team.size)
         store.set_timeout(_NEVER)
@@ -55,7 +55,7 @@ class Team:
             return dist.new_subgroups_by_enumeration(rows.tolist(), _NEVER, backend)[0]
 
         team._polls = dist.new_group(backend="gloo", timeout=_NEVER)
-        if data_size > 1:
+        if data_size > 1 or tensor_size == 1:
             team.data_group = own(grid.T, platform.collective_backend)
         if tensor_size > 1:
             team.tensor_group, team._votes = own(grid, platform.collective_backend), own(grid, "gloo")

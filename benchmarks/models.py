@@ -1,0 +1,96 @@
+"""DiTs of real shapes with random weights, and twins of them under the engine."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from accelerate import init_empty_weights
+from diffusers import FluxTransformer2DModel, WanTransformer3DModel
+
+from diffusion_worker.offload.engine import Engine
+from diffusion_worker.offload.placement import Placement
+from diffusion_worker.offload.topology import find_blocks
+from diffusion_worker.platforms.base import Platform
+from diffusion_worker.platforms.team import Team
+
+
+@dataclass(frozen=True)
+class Shape:
+    family: Literal["flux", "wan"]
+    heads: int
+    blocks: int
+    dtype: torch.dtype
+    image_tokens: tuple[int, ...]
+    text_tokens: int
+    head_size: int = 128
+
+
+# The blocks of FLUX.1 and of Wan 14B, a third and a quarter as many: about 7.5 GB each.
+GPU = (
+    Shape("flux", 24, 19, torch.bfloat16, (1024, 4096), 512),
+    Shape("wan", 40, 10, torch.bfloat16, (2048, 16384), 512),
+)
+CPU = Shape("flux", 3, 12, torch.float32, (256,), 32)
+TINY = Shape("flux", 2, 57, torch.float32, (4,), 4, head_size=8)
+REHEARSAL = (Shape("flux", 1, 9, torch.float32, (64,), 8), Shape("wan", 1, 9, torch.float32, (64,), 8))
+
+
+def build(shape: Shape) -> Any:
+    sizes = {"num_attention_heads": shape.heads, "attention_head_dim": shape.head_size}
+    with init_empty_weights(include_buffers=False):
+        if shape.family == "wan":
+            model = WanTransformer3DModel(**sizes, num_layers=shape.blocks, ffn_dim=shape.heads * 1728 // 5)
+        else:
+            rope = (16, 56, 56) if shape.head_size == 128 else (shape.head_size - 4, 2, 2)
+            double = shape.blocks // 3
+            model = FluxTransformer2DModel(
+                **sizes, num_layers=double, num_single_layers=shape.blocks - double, axes_dims_rope=rope
+            )
+    return filled(model, shape.dtype)
+
+
+def filled(model: Any, dtype: torch.dtype) -> Any:
+    """Drawing billions of numbers would take minutes. Each weight is cut from another place in one pool."""
+    generator = torch.Generator().manual_seed(0)
+    pool = (
+        torch.randn(2 * max(p.numel() for p in model.parameters()), generator=generator).mul_(0.02).to(dtype)
+    )
+    for module in model.modules():
+        for name, weight in module.named_parameters(recurse=False):
+            start = int(torch.randint(len(pool) // 2, (), generator=generator))
+            values = pool[start : start + weight.numel()].view(weight.shape).clone()
+            setattr(module, name, torch.nn.Parameter(values, requires_grad=False))
+    return model.eval()
+
+
+def inputs(shape: Shape, tokens: int, device: torch.device) -> dict[str, torch.Tensor]:
+    generator = torch.Generator().manual_seed(tokens)
+    sizes: dict[str, tuple[int, ...]] = {
+        "encoder_hidden_states": (1, shape.text_tokens, 4096),
+        "timestep": (1,),
+    }
+    if shape.family == "wan":
+        sizes["hidden_states"] = (1, 16, tokens // 64, 16, 16)
+    else:
+        sizes |= {"hidden_states": (1, tokens, 64), "pooled_projections": (1, 768)}
+        sizes |= {"img_ids": (tokens, 3), "txt_ids": (shape.text_tokens, 3)}
+    return {
+        name: torch.rand(size, generator=generator).to(device, shape.dtype) for name, size in sizes.items()
+    }
+
+
+def twin_of(model: Any) -> Any:
+    """A model that shares this one's host tensors, since an offloader takes the weights that it is given."""
+    weights = {
+        id(weight): torch.nn.Parameter(weight.data, requires_grad=False) for weight in model.parameters()
+    }
+    return copy.deepcopy(model, weights)
+
+
+def under_engine(
+    model: Any, platform: Platform, mode: Any, resident: int = 0, pin: bool = True, team: Team | None = None
+) -> tuple[Any, Engine]:
+    twin = twin_of(model)
+    placement = Placement("dit", "dit", mode, tuple(find_blocks(twin))).keeping(resident)
+    return twin, Engine({"dit": twin}, [placement], platform, pin, team=team)

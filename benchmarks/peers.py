@@ -1,0 +1,105 @@
+"""Other offloaders on the same model, each in its fastest setting that holds about three blocks."""
+
+import gc
+import logging
+import statistics
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+from benchmarks.models import Shape, inputs, twin_of, under_engine
+from benchmarks.streaming import in_turns
+from diffusion_api.reasons import describe
+from diffusion_worker.offload.topology import find_blocks
+from diffusion_worker.platforms.base import Platform
+
+OURS = "diffusion-operator"
+
+
+@contextmanager
+def _ours(model: Any, platform: Platform, resident: int) -> Iterator[Any]:
+    streamed, engine = under_engine(model, platform, "streamed", resident)
+    try:
+        yield streamed
+    finally:
+        engine.close()
+
+
+@contextmanager
+def _group_offload(model: Any, platform: Platform, resident: int) -> Iterator[Any]:
+    """With streams, diffusers allows only one block a group. It cannot keep any resident."""
+    twin, streams = twin_of(model), platform.device.type != "cpu"
+    twin.enable_group_offload(
+        platform.device,
+        num_blocks_per_group=1,
+        non_blocking=streams,
+        use_stream=streams,
+        record_stream=streams,
+    )
+    yield twin
+
+
+@contextmanager
+def _cache_dit(model: Any, platform: Platform, resident: int) -> Iterator[Any]:
+    from cache_dit.offload import layerwise_cpu_offload
+
+    logging.getLogger("CACHE_DIT").setLevel(logging.ERROR)
+    twin, blocks = twin_of(model), find_blocks(model)
+    for name, tensor in (*twin.named_parameters(), *twin.named_buffers()):
+        if not name.startswith(tuple(f"{path}." for path in blocks)):
+            tensor.data = tensor.data.to(platform.device)
+    handle = layerwise_cpu_offload(
+        twin,
+        module_names=blocks,
+        onload_device=platform.device,
+        output_device=platform.device,
+        async_transfer=platform.device.type != "cpu",
+        transfer_buckets=2,
+        persistent_buckets=resident,
+        persistent_bins=max(1, resident),
+    )
+    try:
+        yield twin
+    finally:
+        handle.remove()
+
+
+OFFLOADERS: dict[str, Callable[[Any, Platform, int], Any]] = {
+    OURS: _ours,
+    "diffusers group offload": _group_offload,
+    "cache-dit": _cache_dit,
+}
+
+
+def beside(model: Any, shape: Shape, platform: Platform, rounds: int) -> Iterator[dict[str, Any]]:
+    """Each offloader's step time and peak device memory, one after another."""
+    memory = platform.memory()
+    for resident in (0, shape.blocks // 3):
+        for name, offloader in OFFLOADERS.items():
+            gc.collect()
+            row = {"offloader": name, "residentBlocks": 0 if offloader is _group_offload else resident}
+            try:
+                with offloader(model, platform, resident) as dit:
+                    for tokens in shape.image_tokens:
+                        memory.take_peak()
+                        step = partial(dit, **inputs(shape, tokens, platform.device))
+                        seconds = statistics.median(in_turns([step], platform, 1, 2 * rounds + 1)[0])
+                        yield row | {
+                            "imageTokens": tokens,
+                            "stepSeconds": seconds,
+                            "peakBytes": memory.take_peak(),
+                        }
+            except Exception as error:  # A peer's fault must not cost the rest of the run.
+                yield row | {"error": describe(error)}
+            dit = step = None  # type: ignore[assignment]
+
+
+def seconds_a_block(model: Any, shape: Shape, platform: Platform, rounds: int) -> dict[str, float]:
+    """What each offloader adds to a block, where blocks are too small for their bytes to matter."""
+    given = inputs(shape, shape.image_tokens[0], platform.device)
+    with ExitStack() as stack:
+        dits = [stack.enter_context(offloader(model, platform, 0)) for offloader in OFFLOADERS.values()]
+        steps = [partial(dit, **given) for dit in (twin_of(model).to(platform.device), *dits)]
+        plain, *others = map(statistics.median, in_turns(steps, platform, rounds))
+    return {name: (seconds - plain) / shape.blocks for name, seconds in zip(OFFLOADERS, others, strict=True)}

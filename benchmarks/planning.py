@@ -1,0 +1,83 @@
+"""How long planning takes: for many tensors, and for a large checkpoint from the command line."""
+
+import json
+import statistics
+import struct
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import torch
+from accelerate import init_empty_weights
+
+from benchmarks.common import BIN, ROOT, Figures, timed
+from diffusion_worker.weights import checkpoint, plan
+from diffusion_worker.weights.libraries import Diffusers
+
+# In a process of its own, since a child of this one would start with this one's peak.
+_PEAK = """import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"""
+
+
+def write_hollow(folder: Path, tensors: Mapping[str, torch.Tensor], shards: int) -> None:
+    """A bfloat16 checkpoint of sparse files: real headers and sizes, and no data."""
+    names, index = list(tensors), {}
+    for shard in range(shards):
+        file, header, end = f"diffusion_pytorch_model-{shard + 1:05}-of-{shards:05}.safetensors", {}, 0
+        for name in names[shard::shards]:
+            offsets = [end, end := end + 2 * tensors[name].numel()]
+            header[name] = {"dtype": "BF16", "shape": list(tensors[name].shape), "data_offsets": offsets}
+            index[name] = file
+        with (folder / file).open("wb") as out:
+            out.write(struct.pack("<Q", len(text := json.dumps(header).encode())) + text)
+            out.truncate(8 + len(text) + end)
+    (folder / "diffusion_pytorch_model.safetensors.index.json").write_text(json.dumps({"weight_map": index}))
+
+
+def many_tensors() -> Iterator[Figures]:
+    for count in (20_000, 40_000):
+        with tempfile.TemporaryDirectory() as scratch, init_empty_weights():
+            model: Any = diffusers.ModelMixin()
+            model.layers = torch.nn.ModuleList(
+                torch.nn.Linear(4, 4, dtype=torch.bfloat16) for _ in range(count // 2)
+            )
+            write_hollow(Path(scratch), model.state_dict(), count // 400)
+            runs = [timed(partial(_plan, model, Path(scratch))) for _ in range(5)]
+        yield {f"planning {count} tensors in {count // 400} shards, s": statistics.median(runs)}
+
+
+def _plan(model: Any, folder: Path) -> None:
+    plan.build("dit", model, torch.bfloat16, checkpoint.read(folder, None), Diffusers(type(model)))
+
+
+def large_checkpoint() -> Iterator[Figures]:
+    """The toy pipeline around FLUX.1's own transformer, which has 24 GB."""
+    with tempfile.TemporaryDirectory() as scratch:
+        for entry in (ROOT / "examples/models/toy-flux").iterdir():
+            if entry.name != "transformer":
+                (Path(scratch) / entry.name).symlink_to(entry)
+        with init_empty_weights():
+            dit = diffusers.FluxTransformer2DModel()
+        dit.save_config(folder := Path(scratch) / "transformer")
+        write_hollow(folder, dit.state_dict(), 3)
+        manifest, peaks = ROOT / "examples/flux-16gb.yaml", []
+        command = [BIN / "diffusionctl", "plan", "-f", manifest, "--model", scratch, "--gpu-memory", "24Gi"]
+        runs = [
+            timed(
+                lambda: peaks.append(
+                    int(subprocess.check_output([sys.executable, "-c", _PEAK, *map(str, command)]))
+                )
+            )
+            for _ in range(3)
+        ]
+        yield {"checkpoint, GB": sum(file.stat().st_size for file in folder.iterdir()) / 1e9}
+    yield {
+        "diffusionctl plan, s": statistics.median(runs),
+        "diffusionctl plan, peak MB": max(peaks) * 1024 / 1e6,
+    }

@@ -1,0 +1,145 @@
+"""diffusionctl plan foresees the worker's report from headers."""
+
+import json
+
+import pytest
+from typer.testing import CliRunner
+
+from diffusion_api.fields import quantity
+from diffusion_cli.__main__ import app
+from diffusion_worker.runtime import advice
+from tests import zoo
+from tests.mock_hub import REPO, Hub, contents
+from tests.specs import GATHER, resource
+from tests.support import ROOT, TOY
+from tests.worker.harness import BOTH, started
+
+FORESEEN = (
+    "name",
+    "dtype",
+    "placement",
+    "backing",
+    "blocks",
+    "residentBlocks",
+    "weightBytes",
+    "nonBlockBytes",
+    "residentBytes",
+    "pinnedBytes",
+)
+
+
+def run(folder, *flags, **fields):
+    spec = (
+        {"accelerator": {"type": "emulated"}}
+        | fields
+        | {"model": {"uri": f"file://{folder}"} | fields.get("model", {})}
+    )
+    return CliRunner().invoke(app, ["plan", "-f", "-", *flags], input=json.dumps(resource("a", spec)))
+
+
+def planned(folder, *flags, **fields):
+    return json.loads(run(folder, "-o", "json", *flags, **fields).stdout)
+
+
+def check_against_a_worker(folder, **fields):
+    foreseen = planned(folder, **fields)
+    with started(folder, **fields) as session:
+        report = session.report().plain()
+    for ours, theirs in zip(foreseen["components"], report["components"], strict=True):
+        assert [ours[key] for key in FORESEEN] == [theirs[key] for key in FORESEEN]
+    assert [(f["reason"], f["component"]) for f in foreseen["fallbackReasons"]] == [
+        (f["reason"], f.get("component")) for f in report["fallbackReasons"]
+    ]
+    assert (foreseen["backend"], foreseen["ringBytes"]) == (report["backend"], report["ringBytes"])
+    return foreseen
+
+
+@pytest.mark.parametrize("family", zoo.FAMILIES)
+def test_bytes_and_reasons_equal_the_workers_over_the_zoo(family, saved):
+    overrides = {"unet" if family == "sdxl" else "transformer": {"dtype": "bfloat16"}}
+    offload = BOTH | {"layerOptions": {"dit": {"residentLayers": 1}}}
+    foreseen = check_against_a_worker(saved(family), offload=offload, model={"components": overrides})
+    assert [finding["reason"] for finding in foreseen["fallbackReasons"]] == ["DtypeMismatch"]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {},
+        {"offload": BOTH | {"mode": "module"}},
+        {"offload": BOTH | {"pinMemory": False}, "quantization": "int8"},
+        {"offload": BOTH, "quantization": "fp8", "cache": {"backend": "mag_cache"}},
+        {"legacyOffload": {"enableLayerwiseOffload": True, "hostWeightRuntimeMode": "preferred"}},
+    ],
+    ids=["no offload", "module", "int8", "fp8 and a cache that cannot work", "no store"],
+)
+def test_bytes_and_reasons_equal_the_workers_in_other_settings(fields, saved):
+    check_against_a_worker(saved("wan21"), **fields)
+
+
+def test_the_floor_is_a_steps_bytes_over_the_link_and_allgather_divides_it():
+    alone = planned(TOY, "--link-rate", "1M", offload=BOTH)
+    dit = next(part for part in alone["components"] if part["role"] == "dit")
+    assert (alone["stepBytes"], alone["stepFloorSeconds"]) == (dit["pinnedBytes"], dit["pinnedBytes"] / 1e6)
+    assert (
+        planned(TOY, offload=GATHER, parallel={"dataParallelSize": 4})["stepBytes"] == alone["stepBytes"] // 4
+    )
+
+
+def test_the_resources_that_it_names_foresee_no_staging_and_less_does():
+    resources = planned(TOY, offload=BOTH)["resources"]
+    assert quantity(resources["requests"]["memory"]) == quantity(resources["limits"]["memory"]) > 2**30
+    tight = run(TOY, offload=BOTH, resources={"limits": {"memory": "100Mi"}})
+    assert (tight.exit_code, "A worker would not start:\n  HostOutOfMemory" in tight.stdout) == (1, True)
+
+
+def test_each_recommendation_fits_and_a_smaller_gpu_gets_a_slower_one(monkeypatch):
+    monkeypatch.setattr(advice, "CONTEXT_BYTES", 0)
+    best = [
+        planned(TOY, "--gpu-memory", size)["recommendation"]
+        for size in ("8M", "4550k", "4300k", "3400k", "1M")
+    ]
+    assert [b["offload"] and b["offload"]["mode"] for b in best] == [None, "layer", "layer", "layer", "layer"]
+    assert [b["fits"] for b in best] == [True] * 4 + [False]
+    assert [b["stepBytes"] for b in best] == sorted(b["stepBytes"] for b in best)
+    for recommended in best[:4]:
+        taken = planned(TOY, offload=recommended["offload"])["deviceBytes"]
+        assert taken == recommended["deviceBytes"] <= recommended["weightsAllowanceBytes"]
+
+
+def test_a_model_on_the_hub_is_read_by_ranges(monkeypatch, tmp_path):
+    with Hub(contents(TOY)) as hub:
+        hub.answer_in(monkeypatch, tmp_path)
+        remote = planned(TOY, "--model", f"hf://{REPO}", offload=BOTH)
+    assert (remote["components"], remote["revision"]) == (planned(TOY, offload=BOTH)["components"], hub.main)
+    assert sum(sent for name, _, sent in hub.downloads if name.endswith(".safetensors")) < 500_000
+    assert quantity(remote["resources"]["requests"]["ephemeral-storage"]) > 2**30 + 3_000_000
+
+
+def test_the_table_and_what_it_cannot_know():
+    arguments = ["plan", "-f", f"{ROOT}/examples/demo/shapes-bf16.yaml", "--claims-dir", f"{ROOT}/examples"]
+    lines = CliRunner().invoke(app, arguments).stdout.splitlines()
+    assert ["transformer", "bfloat16", "streamed", "8", "0"] in [line.split()[:5] for line in lines]
+    for start in (
+        "  DtypeMismatch (transformer): ",
+        "    Hint: ",
+        "resources:",
+        "Not known from headers: activations",
+    ):
+        assert any(line.startswith(start) for line in lines), start
+
+
+@pytest.mark.parametrize(
+    ("flags", "fields", "words"),
+    [
+        (["--gpu-memory", "24GB"], {}, "Write 24Gi"),
+        (["--link-rate", "0"], {}, "above 0"),
+        ([], {"model": {"uri": "pvc://absent/x"}}, "--claims-dir"),
+        ([], {"parallel": {"tensorParallelSize": 3}}, "ParallelismUnsupported"),
+        ([], {"offload": {"mode": "Layer"}}, "InvalidField"),
+        ([], {"accelerator": {"memoryBudget": "1Mi"}}, "MemoryBudgetTooSmall"),
+    ],
+)
+def test_bad_input_is_named(flags, fields, words):
+    result = run(TOY, *flags, **fields)
+    assert (result.exit_code > 0, words in result.output) == (True, True), result.output
