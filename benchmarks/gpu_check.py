@@ -65,9 +65,13 @@ def time_model(shape: models.Shape, platform: Platform, rounds: int) -> dict[str
     rows = list(streaming.compare(model, shape, platform, settings, rounds))
     print(f"{shape.family}: the link moves {rows[0]['linkBytesPerSecond'] / 1e9:.1f} GB/s")
     print("\n".join(_ROW.format(**row) for row in rows))
-    others = list(peers.beside(model, shape, platform, rounds))
-    print("\n".join((_PEER_FAILED if "error" in row else _PEER).format(**row) for row in others), flush=True)
-    return {"weightBytes": sum(weight.nbytes for weight in model.parameters()), "rows": rows, "peers": others}
+    return {"weightBytes": sum(weight.nbytes for weight in model.parameters()), "rows": rows}
+
+
+def time_peers(shape: models.Shape, platform: Platform, rounds: int) -> list[dict[str, Any]]:
+    rows = list(peers.beside(models.build(shape), shape, platform, rounds))
+    print("\n".join((_PEER_FAILED if "error" in row else _PEER).format(**row) for row in rows), flush=True)
+    return rows
 
 
 def trace(shape: models.Shape, platform: Platform, path: Path) -> None:
@@ -111,12 +115,15 @@ def main() -> None:
         save(**{shape.family: time_model(shape, platform, rounds)})
     tiny = models.build(models.TINY)
     save(steadyCalls=streaming.steady_calls(tiny, models.TINY, platform))
-    save(secondsABlock=peers.seconds_a_block(tiny, models.TINY, platform, 1 if rehearsing else 20))
     trace(shapes[0], platform, trace_file := arguments.output.with_suffix(".trace.json"))
     platform.release_cached()
     ranks = 1 if rehearsing else platform.device_count
     save(allgather=gathering.measure(Accelerator(type=arguments.accelerator), ranks, shapes[0], 2 * rounds))
-    print(f"AllGather: {result['allgather']}\nWrote {arguments.output} and {trace_file}")
+    print(f"AllGather: {result['allgather']}")
+    for shape in shapes:  # Last, since a fault of theirs could spoil the device.
+        save(**{shape.family: result[shape.family] | {"peers": time_peers(shape, platform, rounds)}})
+    save(secondsABlock=peers.seconds_a_block(tiny, models.TINY, platform, 1 if rehearsing else 20))
+    print(f"Wrote {arguments.output} and {trace_file}")
     rows = [result["allgather"], *(row for shape in shapes for row in result[shape.family]["rows"])]
     if not all(row["relativeError"] <= 1e-4 and not row.get("fallbacks") for row in rows):
         sys.exit("A streamed run fell back, or differs from the resident one.")

@@ -1,7 +1,8 @@
-"""Other offloaders on the same model, each in its fastest setting that holds about three blocks."""
+"""Other offloaders on the same model, each with streams and at most three blocks on their way."""
 
 import gc
 import logging
+import operator
 import statistics
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -44,19 +45,25 @@ def _group_offload(model: Any, platform: Platform, resident: int) -> Iterator[An
 def _cache_dit(model: Any, platform: Platform, resident: int) -> Iterator[Any]:
     from cache_dit.offload import layerwise_cpu_offload
 
-    logging.getLogger("CACHE_DIT").setLevel(logging.ERROR)
+    logging.getLogger("cache_dit.offload.layerwise").setLevel(logging.ERROR)
     twin, blocks = twin_of(model), find_blocks(model)
+    inside = tuple(f"{path}." for path in blocks)
+    # It moves only a module's own parameters, so it is given the blocks' layers.
+    weights = {name: weight for name, weight in twin.named_parameters() if name.startswith(inside)}
+    layers = list(dict.fromkeys(name.rpartition(".")[0] for name in weights))
     for name, tensor in (*twin.named_parameters(), *twin.named_buffers()):
-        if not name.startswith(tuple(f"{path}." for path in blocks)):
+        if name not in weights:
             tensor.data = tensor.data.to(platform.device)
+    largest = max(sum(w.nbytes for w in twin.get_submodule(path).parameters()) for path in blocks)
     handle = layerwise_cpu_offload(
         twin,
-        module_names=blocks,
+        module_names=layers,
         onload_device=platform.device,
         output_device=platform.device,
         async_transfer=platform.device.type != "cpu",
-        transfer_buckets=2,
-        persistent_buckets=resident,
+        transfer_buckets=4,
+        max_inflight_prefetch_bytes=3 * largest,
+        persistent_buckets=resident * len(layers) // len(blocks),
         persistent_bins=max(1, resident),
     )
     try:
@@ -101,5 +108,6 @@ def seconds_a_block(model: Any, shape: Shape, platform: Platform, rounds: int) -
     with ExitStack() as stack:
         dits = [stack.enter_context(offloader(model, platform, 0)) for offloader in OFFLOADERS.values()]
         steps = [partial(dit, **given) for dit in (twin_of(model).to(platform.device), *dits)]
-        plain, *others = map(statistics.median, in_turns(steps, platform, rounds))
-    return {name: (seconds - plain) / shape.blocks for name, seconds in zip(OFFLOADERS, others, strict=True)}
+        plain, *others = in_turns(steps, platform, rounds, burst=2)
+    added = (statistics.median(map(operator.sub, times, plain)) / shape.blocks for times in others)
+    return dict(zip(OFFLOADERS, added, strict=True))

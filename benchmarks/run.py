@@ -35,7 +35,7 @@ def _at_ratio(model: Any, ratio: float) -> Platform:
 def emulated_streaming() -> Iterator[Figures]:
     model, settings = models.build(models.CPU), [(0, True), (4, True), (0, False)]
     for ratio in (0.5, 1, 2):
-        for row in streaming.compare(model, models.CPU, _at_ratio(model, ratio), settings, rounds=15):
+        for row in streaming.compare(model, models.CPU, _at_ratio(model, ratio), settings, rounds=10):
             setting = f"{row['residentBlocks']} resident, {'pinned' if row['pinned'] else 'staged'}"
             yield {f"step / bound, transfer {ratio} x compute, {setting}": row["stepOverBound"]}
 
@@ -51,7 +51,7 @@ def residency() -> Iterator[Figures]:
 
 def overhead() -> Iterator[Figures]:
     model = models.build(models.TINY)
-    added = peers.seconds_a_block(model, models.TINY, Emulated(), rounds=100)
+    added = peers.seconds_a_block(model, models.TINY, Emulated(), rounds=60)
     yield {f"added to a block by {name}, µs": 1e6 * seconds for name, seconds in added.items()}
     yield {
         f"{name} in steady steps": n

@@ -713,10 +713,24 @@ spec:
               fieldPath: .parallel.useHsdp
             - rule: '!(self.?parallel.?tensorParallelSize.orValue(1) > 1 && has(self.model.loras) && size(self.model.loras)
                 > 0)'
-              message: 'TensorParallelLoraConflict: model.loras cannot be used when parallel.tensorParallelSize
-                is above 1: a model''s plan splits its own layers, not an adapter''s. Merge the adapter into the
-                checkpoint, or use tensorParallelSize: 1.'
+              message: 'TensorParallelConflict: model.loras cannot be used with parallel.tensorParallelSize above
+                1: a model''s plan splits its own layers, not an adapter''s. Merge the adapter into the checkpoint,
+                or use tensorParallelSize: 1.'
               fieldPath: .model.loras
+            - rule: '!(self.?parallel.?tensorParallelSize.orValue(1) > 1 && self.?parallel.?dataParallelSize.orValue(1)
+                > 1 && (self.?parallel.?useHsdp.orValue(false) || (has(self.offload) ? self.?offload.?layerOptions.?dit.?weightTransfer.orValue('''')
+                == ''allgather'' || self.?offload.?layerOptions.?text_encoder.?weightTransfer.orValue('''') == ''allgather''
+                : self.?legacyOffload.?enableDistributedLayerwiseOffload.orValue(false) && self.?legacyOffload.?dloUseAllgather.orValue(true))))'
+              message: 'TensorParallelConflict: AllGather and useHsdp cannot be used when both parallel sizes are
+                above 1: a device would run two kinds of collectives in no common order, which can hang NCCL. Use
+                rank-local and no useHsdp, or make one size 1.'
+              fieldPath: .parallel.tensorParallelSize
+            - rule: '!(self.?parallel.?tensorParallelSize.orValue(1) > 1 && self.?compile.orValue(false) && self.?cache.?backend.orValue(''none'')
+                in [''first_block'', ''cache_dit''])'
+              message: 'TensorParallelConflict: compile cannot be used with first_block or cache_dit when parallel.tensorParallelSize
+                is above 1: each rank tunes its own kernels, so they could disagree on what to skip. Use mag_cache,
+                or compile: false.'
+              fieldPath: .compile
             - rule: '!(self.?fallbackPolicy.orValue('''') == ''Fail'' && (has(self.offload) || (self.?legacyOffload.?enableDistributedLayerwiseOffload.orValue(false)
                 ? ''distributed'' : self.?legacyOffload.?enableLayerwiseOffload.orValue(false) ? ''layer'' : self.?legacyOffload.?enableCpuOffload.orValue(false)
                 ? ''module'' : ''none'') != ''none'') && (self.?quantization.orValue(''none'') != ''none'' || self.?parallel.?useHsdp.orValue(false)

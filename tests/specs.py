@@ -26,7 +26,7 @@ def _with_loras(**uris):
     return {"uri": "hf://a/b", "loras": [{"name": name, "uri": uri} for name, uri in uris.items()]}
 
 
-_HSDP, _TWO = {"useHsdp": True}, {"dataParallelSize": 2}
+_HSDP, _TWO, _SPLIT = {"useHsdp": True}, {"dataParallelSize": 2}, {"tensorParallelSize": 2}
 _DLO = {"enableDistributedLayerwiseOffload": True}
 GOOD_URIS = [
     "hf://gpt2",
@@ -71,11 +71,17 @@ FURTHER_CASES = [
     ),
     _case(None, fallbackPolicy="Fail", quantization="int8"),
     _case(None, offload=LAYER, quantization="int8"),
+    _case("TensorParallelConflict", parallel=_SPLIT | _TWO, offload=GATHER),
+    _case("TensorParallelConflict", parallel=_SPLIT | _TWO | _HSDP),
+    _case(None, parallel=_SPLIT | _TWO, offload=LAYER),
+    _case(None, parallel=_SPLIT, offload=GATHER),
+    _case("TensorParallelConflict", parallel=_SPLIT, compile=True, cache={"backend": "cache_dit"}),
+    _case(None, parallel=_SPLIT, compile=True, cache={"backend": "mag_cache"}),
     _case("HsdpConflict", parallel=_HSDP | _TWO, quantization="fp8"),
     _case("HsdpConflict", parallel=_HSDP | _TWO, offload=LAYER | {"mode": "module"}),
     _case("HsdpConflict", parallel=_HSDP | _TWO, legacyOffload={"enableCpuOffload": True}),
     _case(None, parallel=_HSDP | _TWO, offload={"mode": "module", "components": ["text_encoder"]}),
-    _case("TensorParallelLoraConflict", parallel={"tensorParallelSize": 2}, model=_with_loras(a="hf://a/b")),
+    _case("TensorParallelConflict", parallel={"tensorParallelSize": 2}, model=_with_loras(a="hf://a/b")),
     _case("InvalidField", accelerator={"type": "cpu", "memoryBudget": "1Gi"}),
     _case(
         None, accelerator={"memoryBudget": "16Gi"}, hostStore={"claimName": "a"}, offload=LAYER, compile=True

@@ -106,12 +106,12 @@ class Reason(StrEnum):
         "parallel.dataParallelSize is above 1: FSDP2 shards plain tensors, and never holds a whole DiT.",
         "Use offload.mode: layer and quantization: none, or AllGather in place of useHsdp.",
     )
-    TENSOR_PARALLEL_LORA_CONFLICT = (
-        "TensorParallelLoraConflict",
+    TENSOR_PARALLEL_CONFLICT = (
+        "TensorParallelConflict",
         Kind.REFUSAL,
-        "model.loras cannot be used when parallel.tensorParallelSize is above 1: a model's plan splits its "
-        "own layers, not an adapter's.",
-        "Merge the adapter into the checkpoint, or use tensorParallelSize: 1.",
+        "parallel.tensorParallelSize is above 1 beside model.loras, beside gathers between data-parallel "
+        "ranks, or beside compile with first_block or cache_dit.",
+        "Remove the setting that the message names, or use tensorParallelSize: 1.",
     )
     FALLBACK_CERTAIN = (
         "FallbackCertain",

@@ -209,10 +209,38 @@ RULES = (
         ),
     ),
     Rule(
-        Reason.TENSOR_PARALLEL_LORA_CONFLICT,
+        Reason.TENSOR_PARALLEL_CONFLICT,
         "model.loras",
         f"{_TENSOR_PARALLEL} && has(self.model.loras) && size(self.model.loras) > 0",
         lambda spec, _: spec.parallel.tensor_parallel_size > 1 and bool(spec.model.loras),
+        "model.loras cannot be used with parallel.tensorParallelSize above 1: a model's plan splits its own "
+        "layers, not an adapter's. Merge the adapter into the checkpoint, or use tensorParallelSize: 1.",
+    ),
+    Rule(
+        Reason.TENSOR_PARALLEL_CONFLICT,
+        "parallel.tensorParallelSize",
+        f"{_TENSOR_PARALLEL} && {_DATA_PARALLEL} && ({_HSDP} || {_GATHERS})",
+        lambda spec, policy: (
+            min(spec.parallel.tensor_parallel_size, spec.parallel.data_parallel_size) > 1
+            and (spec.parallel.use_hsdp or bool(policy.allgather))
+        ),
+        "AllGather and useHsdp cannot be used when both parallel sizes are above 1: a device would run two "
+        "kinds of collectives in no common order, which can hang NCCL. Use rank-local and no useHsdp, or "
+        "make one size 1.",
+    ),
+    Rule(
+        Reason.TENSOR_PARALLEL_CONFLICT,
+        "compile",
+        f"{_TENSOR_PARALLEL} && {_get('compile', 'false')} && "
+        f"{_get('cache.backend', _NONE)} in ['first_block', 'cache_dit']",
+        lambda spec, _: (
+            spec.parallel.tensor_parallel_size > 1
+            and spec.compile
+            and spec.cache.backend in ("first_block", "cache_dit")
+        ),
+        "compile cannot be used with first_block or cache_dit when parallel.tensorParallelSize is above 1: "
+        "each rank tunes its own kernels, so they could disagree on what to skip. Use mag_cache, or compile: "
+        "false.",
     ),
     Rule(
         Reason.FALLBACK_CERTAIN,

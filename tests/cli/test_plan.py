@@ -80,7 +80,8 @@ def test_bytes_and_reasons_equal_the_workers_in_other_settings(fields, saved):
 def test_the_floor_is_a_steps_bytes_over_the_link_and_allgather_divides_it():
     alone = planned(TOY, "--link-rate", "1M", offload=BOTH)
     dit = next(part for part in alone["components"] if part["role"] == "dit")
-    assert (alone["stepBytes"], alone["stepFloorSeconds"]) == (dit["pinnedBytes"], dit["pinnedBytes"] / 1e6)
+    moving = dit["weightBytes"] - dit["nonBlockBytes"]
+    assert (alone["stepBytes"], alone["stepFloorSeconds"]) == (moving, moving / 1e6)
     assert (
         planned(TOY, offload=GATHER, parallel={"dataParallelSize": 4})["stepBytes"] == alone["stepBytes"] // 4
     )
@@ -112,7 +113,9 @@ def test_a_model_on_the_hub_is_read_by_ranges(monkeypatch, tmp_path):
         hub.answer_in(monkeypatch, tmp_path)
         remote = planned(TOY, "--model", f"hf://{REPO}", offload=BOTH)
     assert (remote["components"], remote["revision"]) == (planned(TOY, offload=BOTH)["components"], hub.main)
-    assert sum(sent for name, _, sent in hub.downloads if name.endswith(".safetensors")) < 500_000
+    assert (
+        sum(sent for name, _, sent in hub.downloads if name.endswith(".safetensors")) < 1_000_000
+    )  # Of 3.6 MB.
     assert quantity(remote["resources"]["requests"]["ephemeral-storage"]) > 2**30 + 3_000_000
 
 

@@ -5,7 +5,6 @@ import multiprocessing
 import os
 from contextlib import asynccontextmanager
 from functools import partial
-from multiprocessing.connection import Connection
 from unittest import mock
 
 from diffusion_worker.runtime.messages import Job
@@ -26,7 +25,7 @@ def _rank(channel, index, prepare):
     os.environ.update(ranks._RANK_ENVIRONMENT)
     runner._quantised = lambda pixels, asked: pixels  # So that tests can compare more finely than bytes.
     prepare(index)
-    rank.serve(Connection(channel.detach()), index)
+    rank.serve(rank.Channel(channel.detach()), index)
     os._exit(1)
 
 

@@ -14,6 +14,7 @@ from diffusion_api.spec import Accelerator
 from diffusion_worker.offload.bundle import Placeholder
 from diffusion_worker.offload.engine import Engine
 from diffusion_worker.offload.placement import spread
+from diffusion_worker.offload.ring import loads_of
 from diffusion_worker.platforms.emulated import Emulated
 from diffusion_worker.platforms.registry import open_platform
 from tests.worker.checked import Checked
@@ -135,6 +136,17 @@ def test_a_weight_that_blocks_share_stays_on_the_device_once():
 )
 def test_resident_blocks_are_spread(count, among, positions):
     assert spread(count, among) == positions
+
+
+@pytest.mark.parametrize(
+    ("sizes", "loads"),
+    [
+        ({"a.0": 5, "a.1": 5}, [["a.0"], ["a.1"]]),
+        ({"a.0": 5, "b.0": 2, "b.1": 2, "b.2": 2, "c.0": 1}, [["a.0"], ["b.0", "b.1"], ["b.2"], ["c.0"]]),
+    ],
+)
+def test_small_neighbours_share_a_slot(sizes, loads):
+    assert loads_of(sizes) == loads
 
 
 def test_the_emulated_link_is_no_faster_than_its_rate():

@@ -91,25 +91,24 @@ OWNERS = "aaabbb"
 
 
 @pytest.mark.parametrize(
-    ("needs", "tensor_size", "blocks", "served"),
+    ("needs", "blocks", "served"),
     [
-        ([(), ()], 1, [], [False, False]),
-        ([(0, 1, 2), ()], 1, [0, 1, 2], [True, False]),
-        ([(0, 2), (0, 1, 2)], 1, [0, 1, 2], [True, True]),
-        ([(0, 1, 2), (3, 4)], 1, [0, 3, 1, 4, 2], [True, True]),
-        ([(0, 1), (1, 0)], 1, [0, 1], [True, False]),
-        ([(0, 1), (), (3,), (3,)], 2, [3], [False, False, True, True]),
+        ([(), ()], [], [False, False]),
+        ([(0, 1, 2), ()], [0, 1, 2], [True, False]),
+        ([(0, 2), (0, 1, 2)], [0, 1, 2], [True, True]),
+        ([(0, 1, 2), (3, 4)], [0, 3, 1, 4, 2], [True, True]),
+        ([(0, 1), (1, 0)], [0, 1], [True, False]),
     ],
 )
-def test_the_schedule(needs, tensor_size, blocks, served):
-    assert schedule(needs, OWNERS, tensor_size, 0) == (blocks, served)
+def test_the_schedule(needs, blocks, served):
+    assert schedule(needs, OWNERS, 0) == (blocks, served)
 
 
 def test_every_need_is_served_within_as_many_rounds_as_there_are_replicas():
     for seed in range(300):
         rng = random.Random(seed)
         needs = [tuple(rng.sample(rng.choice([[0, 1, 2], [3, 4, 5]]), rng.randint(0, 3))) for _ in range(4)]
-        rounds = [schedule(needs, OWNERS, 1, turn) for turn in range(4)]
+        rounds = [schedule(needs, OWNERS, turn) for turn in range(4)]
         for rank, need in enumerate(needs):
             assert any(served[rank] for _, served in rounds) == bool(need)
             assert all(within(need, blocks) for blocks, served in rounds if served[rank])

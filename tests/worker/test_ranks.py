@@ -60,14 +60,12 @@ LAYOUTS = {
     "allgather of the encoders": (TWO, BOTH | {"layerOptions": {"text_encoder": ALL}}, []),
     "tensor parallel": (SPLIT, None, []),
     "tensor parallel with offload": (SPLIT, BOTH, ["TensorParallel"]),
-    "tensor parallel with allgather": (SPLIT | TWO, GATHER_BOTH, ["TensorParallel"]),
     "hsdp": (HSDP | TWO, None, []),
     "hsdp with offload on three": (
         HSDP | THREE,
         BOTH | {"layerOptions": {"dit": {"residentLayers": 2}}},
         ["Hsdp"],
     ),
-    "hsdp with tensor parallel": (HSDP | TWO | SPLIT, BOTH, ["TensorParallel"]),
 }
 
 
@@ -207,7 +205,7 @@ def fail_at_width_24(index):
 
 @pytest.mark.parametrize(
     ("parallel", "offload"),
-    [(TWO, GATHER_BOTH), (HSDP | TWO, BOTH), (SPLIT | TWO, GATHER_DIT)],
+    [(TWO, GATHER_BOTH), (HSDP | TWO, BOTH), (SPLIT | TWO, BOTH)],
     ids=["allgather", "hsdp", "split"],
 )
 async def test_a_bad_a_failed_and_a_cancelled_request_leave_the_others_right(parallel, offload, saved):
@@ -254,6 +252,25 @@ async def test_an_idle_rank_that_hangs_is_a_lack_of_progress(saved):
             await running.draw()
 
 
+def fail_a_gather_when_told(flag, index):
+    from diffusion_worker.offload.allgather import AllGather
+
+    def fetch(self, *args, _plain=AllGather.fetch):
+        if index == 1 and flag.exists():
+            raise RuntimeError("injected")
+        _plain(self, *args)
+
+    AllGather.fetch = fetch
+
+
+async def test_an_idle_rank_that_cannot_gather_says_so(saved, tmp_path):
+    prepare = partial(fail_a_gather_when_told, tmp_path / "now")
+    async with pod(saved("flux"), prepare=prepare, parallel=TWO, offload=GATHER_DIT) as running:
+        (tmp_path / "now").touch()
+        with pytest.raises(RequestError, match="Rank 1 cannot gather: RuntimeError: injected"):
+            await running.draw()
+
+
 def break_the_plan(index):
     from diffusion_worker.weights import loading
 
@@ -294,8 +311,12 @@ def test_quantised_blocks_stream_and_give_what_they_give_on_the_device(kind, sav
             assert (finding.reason, finding.component) == ("OnlineQuantization", "transformer")
 
 
-async def test_quantised_slices_are_gathered_too(saved):
+async def test_quantised_weights_are_gathered_and_split_too(saved):
+    with started(saved("flux"), quantization="int8") as session:
+        expected = generate(session)
+    async with pod(saved("flux"), quantization="int8", parallel=TWO, offload=GATHER_DIT) as running:
+        assert difference(await running.draw(), expected) <= 1e-4
     async with pod(saved("flux"), quantization="int8", parallel=SPLIT) as running:
         expected = await running.draw()
-    async with pod(saved("flux"), quantization="int8", parallel=SPLIT | TWO, offload=GATHER_DIT) as running:
+    async with pod(saved("flux"), quantization="int8", parallel=SPLIT, offload=BOTH) as running:
         assert difference(await running.draw(), expected) <= 1e-4

@@ -26,6 +26,11 @@ def size_of(group: Group) -> int:
     return sum(stored_bytes(table[name]) for (table, name), *_ in group)
 
 
+def pinned_shard_of(group: Group, replicas: int) -> int:
+    """What FSDP2 pins for one replica. torch's allocator rounds each tensor up to a power of two."""
+    return sum(1 << (-(-size_of([places]) // replicas) - 1).bit_length() for places in group)
+
+
 def divide(model: nn.Module, placement: Placement) -> Division:
     """Buffers stay, since a model may write to them. So do adapters, and what two blocks share."""
     blocks = {model.get_submodule(path): path for path in placement.blocks if placement.by_block}

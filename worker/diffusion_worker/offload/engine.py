@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
-from typing import cast
+from itertools import groupby
 
 import torch
 from torch import nn
@@ -11,13 +11,13 @@ from torch import nn
 from diffusion_api.reasons import Failure, Reason
 from diffusion_worker.offload.allgather import AllGather, slots_bytes
 from diffusion_worker.offload.bundle import assign
-from diffusion_worker.offload.division import size_of
+from diffusion_worker.offload.division import pinned_shard_of
 from diffusion_worker.offload.holdings import Block, Holdings
 from diffusion_worker.offload.link import Link
 from diffusion_worker.offload.lockstep import Carrier, Lockstep
 from diffusion_worker.offload.order import Order
 from diffusion_worker.offload.placement import Placement
-from diffusion_worker.offload.ring import Ring, ring_bytes
+from diffusion_worker.offload.ring import Ring, loads_of, ring_bytes
 from diffusion_worker.offload.turns import Turns
 from diffusion_worker.offload.undo import Method, transaction, wrap
 from diffusion_worker.platforms.base import Platform, Stopwatch
@@ -78,7 +78,7 @@ class Engine:
                 self._take_turns(held.placed("turns"), link)
             if carrier:
                 self._keep_step([(block.placement.name, block.module) for block in gathered], carrier)
-            self._shard(held, pinner, pin)
+            self._shard(held, pinner, pin, guard)
             self.fallbacks += pinner.fallbacks([block.bundle.parcel for block in held.moving])
 
     @property
@@ -167,15 +167,21 @@ class Engine:
     def _stream(self, blocks: Sequence[Block], memory: torch.Tensor, link: Link) -> None:
         if not blocks:
             return
-        owners = [block.placement for block in blocks]
-        successors = [(index + 1) % len(blocks) for index in range(len(blocks))]
-        for index, owner in enumerate(owners):
-            if owner.role == "dit" and owner not in owners[index + 1 : index + 2]:
-                successors[index] = owners.index(owner)  # A DiT runs again for the next step.
-        self.ring = Ring([block.bundle for block in blocks], Order(successors), memory, link, self._platform)
+        loads: list[list[Block]] = []
+        successors: list[int] = []
+        for placement, own in groupby(blocks, lambda block: block.placement):
+            by_path, first = {block.path: block for block in own}, len(loads)
+            sizes = {path: block.bundle.parcel.size for path, block in by_path.items()}
+            loads += [[by_path[path] for path in paths] for paths in loads_of(sizes)]
+            successors += [*range(first + 1, len(loads)), first if placement.role == "dit" else len(loads)]
+        order = Order([successor % len(loads) for successor in successors])  # A DiT runs again for each step.
+        self.ring = Ring(
+            [[block.bundle for block in load] for load in loads], order, memory, link, self._platform
+        )
         self._undo.callback(self.ring.close)
-        for index, block in enumerate(blocks):
-            wrap(block.module, "forward", partial(self.ring.around, index), self._undo)
+        for index, load in enumerate(loads):
+            for block in load:
+                wrap(block.module, "forward", partial(self.ring.around, index), self._undo)
         self.ring.finish()
 
     def _take_turns(self, blocks: Sequence[Block], link: Link) -> None:
@@ -189,22 +195,22 @@ class Engine:
             if placement.role != "other" or placement.mode == "turns":
                 self._wrap_entries(placement.name, partial(self._turns.around, placement.name))
 
-    def _shard(self, held: Holdings, pinner: Pinner, pin: bool) -> None:
+    def _shard(self, held: Holdings, pinner: Pinner, pin: bool, guard: Guard) -> None:
         if not held.to_shard:
             return
-        from diffusion_worker.offload.fsdp import Fsdp, Home  # It takes a second to import.
+        from diffusion_worker.offload.fsdp import Fsdp  # It takes a second to import.
 
-        carrier, blocks = Fsdp(self._platform, self._team, self._undo), []
+        carrier, blocks, replicas = Fsdp(self._platform, self._team, self._undo), [], self._team.data_size
         self._stalls.append(carrier.stalled)
         for placement, path, group in held.to_shard:
-            name, home = placement.name, "device"
-            if path not in placement.resident:
-                size = size_of(group)
-                home = (
-                    "pinned" if pin and pinner.claim(name, size // self._team.data_size, size) else "pageable"
-                )
+            name, size, stays = placement.name, pinned_shard_of(group, replicas), path in placement.resident
+            pins = pin and not stays and pinner.claim(name, size, replicas * size)
+            self.usage[name].pinned += size if pins else 0
             blocks.append((name, module := self._models[name].get_submodule(path)))
-            carrier.add(module, group, cast(Home, home), self.usage[name])
+            with guard():
+                carrier.add(
+                    module, group, "device" if stays else "pinned" if pins else "pageable", self.usage[name]
+                )
         carrier.start()
         self._keep_step(blocks, carrier)
 

@@ -56,7 +56,6 @@ class Fsdp:
         )
         self._blocks.append(_Sharded(holder, size, home, usage))
         usage.resident += size // self._replicas if home == "device" else 0
-        usage.pinned += size // self._replicas if home == "pinned" else 0
         return_freed_memory()
 
     def start(self) -> None:

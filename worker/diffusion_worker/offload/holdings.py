@@ -21,6 +21,7 @@ from diffusion_worker.weights.store import Store
 @dataclass(frozen=True)
 class Block:
     placement: Placement
+    path: str
     module: nn.Module  # For a component that takes turns, all of it.
     bundle: Bundle
 
@@ -67,7 +68,7 @@ class Holdings:
     def _bundle(self, model: nn.Module, placement: Placement, path: str, group: Group) -> Parcel:
         bundle = Bundle(group, self.usage[placement.name], self._platform.device)
         self._undo.callback(bundle.close)
-        block = Block(placement, model.get_submodule(path) if placement.by_block else model, bundle)
+        block = Block(placement, path, model.get_submodule(path) if placement.by_block else model, bundle)
         (self.resident if path in placement.resident else self.moving).append(block)
         return bundle.parcel
 

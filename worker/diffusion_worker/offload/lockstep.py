@@ -9,10 +9,13 @@ After a pass, a rank's conductor waits to hear whether another follows. That kee
 model in the same round, with no timer.
 """
 
+import logging
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
+
+import torch
 
 from diffusion_api.reasons import Failure, Reason, describe
 from diffusion_worker.offload.ring import SLOTS
@@ -21,6 +24,7 @@ from diffusion_worker.offload.undo import Method
 from diffusion_worker.platforms.base import Stopwatch
 from diffusion_worker.platforms.team import Team
 
+log = logging.getLogger(__name__)
 _IDLE_SECONDS = 0.02  # Between rounds in which no rank needed anything.
 
 
@@ -51,7 +55,7 @@ class Lockstep:
         self._arrived: dict[int, int] = {}
         self._free = deque(range(SLOTS))
         self._attending = self._closing = False
-        self._error: Exception | None = None
+        self._error: Failure | None = None
         team.exchange(None)
         self._conductor = threading.Thread(target=self._conduct, name="conductor", daemon=True)
         self._conductor.start()
@@ -119,8 +123,7 @@ class Lockstep:
                     self._changed.notify_all()
             self._changed.wait_for(lambda: block in self._arrived or self._error)
             if self._error:
-                message = f"Rank {self._team.rank} cannot gather: {describe(self._error)}"
-                raise Failure(Reason.RANK_DIED, message)
+                raise self._error
             return self._arrived.pop(self._expected.popleft())
 
     def _expect(self, need: Need) -> None:
@@ -134,8 +137,13 @@ class Lockstep:
             while self._round(turn):
                 turn += 1
         except Exception as error:
+            log.exception("Gathering failed")
+            full = isinstance(error, torch.OutOfMemoryError)
+            reason = Reason.DEVICE_OUT_OF_MEMORY if full else Reason.RANK_DIED
+            failure = Failure(reason, f"Rank {self._team.rank} cannot gather: {describe(error)}")
+            self._team.on_failure(failure)  # This rank may be idle, while the others wait for it.
             with self._changed:
-                self._error = error
+                self._error = failure
                 self._changed.notify_all()
 
     def _round(self, turn: int) -> bool:
@@ -144,7 +152,7 @@ class Lockstep:
             need, mine = self._asked, self._expected
         rows = self._team.poll([self._closing, len(need), *need] + [0] * (len(self._owners) - len(need)))
         needs = [tuple(blocks[:count]) for _, count, *blocks in rows]
-        blocks, served = schedule(needs, self._owners, self._team.tensor_size, turn)
+        blocks, served = schedule(needs, self._owners, turn)
         with self._changed:
             if served[self._team.rank] and mine is self._expected:
                 self._asked = ()

@@ -12,21 +12,16 @@ def within(short: Need, long: Need) -> bool:
     return all(block in rest for block in short)
 
 
-def schedule(
-    needs: Sequence[Need], owners: Sequence[str], tensor_size: int, turn: int
-) -> tuple[list[int], list[bool]]:
+def schedule(needs: Sequence[Need], owners: Sequence[str], turn: int) -> tuple[list[int], list[bool]]:
     """The blocks to gather, and for each rank whether they hold its need. Those left out ask again.
 
     A model is gathered once, however many ranks run it. Several models alternate block by block, so that
-    their ranks compute side by side. A replica's ranks wait for each other, so they are served together.
+    their ranks compute side by side.
     """
-    replicas = [needs[first : first + tensor_size] for first in range(0, len(needs), tensor_size)]
-    agreed = [ranks[0] if len(set(ranks)) == 1 else () for ranks in replicas]
     lanes: dict[str, Need] = {}
-    first = turn % len(agreed)  # Where two orders of one model differ, each gets its turn.
-    for need in filter(None, agreed[first:] + agreed[:first]):
+    first = turn % len(needs)  # Where two orders of one model differ, each gets its turn.
+    for need in filter(None, [*needs[first:], *needs[:first]]):
         if within(lanes.get(owners[need[0]], ()), need):
             lanes[owners[need[0]]] = need
     blocks = [block for row in zip_longest(*lanes.values()) for block in row if block is not None]
-    served = [bool(need) and within(need, lanes[owners[need[0]]]) for need in agreed]
-    return blocks, [outcome for outcome in served for _ in range(tensor_size)]
+    return blocks, [bool(need) and within(need, lanes[owners[need[0]]]) for need in needs]

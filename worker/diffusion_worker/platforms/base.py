@@ -95,6 +95,7 @@ class Platform(ABC):
     attention_backends = PORTABLE_ATTENTION
     collective_backend = "gloo"
     visible_devices_variable: str | None = None
+    host_growth = 0  # Host memory to leave for the libraries that load at the first kernels.
 
     def __init__(self, index: int = 0) -> None:
         """Open the device with this index, or raise."""

@@ -8,8 +8,9 @@ from typing import Any
 from diffusion_worker.platforms.base import Memory, Stopwatch, Stream
 
 _LAPS = 256  # More than the blocks that a host can issue ahead of its device.
-# The driver tells only what all processes use together. Beyond this much, it is taken to be theirs.
-_LARGEST_CONTEXT = 2 * 2**30
+# The driver tells only what all processes use together. A new context is smaller than this, so more means
+# that there are others. Ours can then not be measured, and is taken to be this large.
+_LARGEST_CONTEXT = 5 * 2**28
 
 
 class EventStopwatch(Stopwatch):
@@ -21,23 +22,23 @@ class EventStopwatch(Stopwatch):
         for pair in self._spare:
             for end in pair:
                 stream.record(end)  # The driver's event is made at the first record.
-        self._open: tuple[Any, Any] | None = None
+        self._open: dict[int, tuple[Any, Any]] = {}  # By thread: a link has two that issue copies.
         self._flying: deque[tuple[Any, Any, int]] = deque()
         self._seconds, self._bytes = 0.0, 0
 
     def start(self) -> None:
         if not self._spare:
             self.read()
-        if self._open is None and self._spare:
-            self._open = self._spare.popleft()
-        if self._open:
-            self._stream.record(self._open[0])
+        with self._lock:
+            if (thread := threading.get_ident()) not in self._open and self._spare:
+                self._open[thread] = self._spare.popleft()
+        if pair := self._open.get(thread):
+            self._stream.record(pair[0])
 
     def stop(self, size: int = 0) -> None:
-        if self._open:
-            self._stream.record(self._open[1])
-            self._flying.append((*self._open, size))
-            self._open = None
+        if pair := self._open.pop(threading.get_ident(), None):
+            self._stream.record(pair[1])
+            self._flying.append((*pair, size))
 
     def read(self) -> tuple[float, int]:
         with self._lock:
@@ -54,6 +55,7 @@ class AllocatorMemory(Memory):
 
     def __init__(self, module: Any, index: int) -> None:
         self._module, self._index = module, index
+        self._shared = self._outside() > _LARGEST_CONTEXT
 
     def limit(self, size: int | None) -> None:
         total = self._module.mem_get_info(self._index)[1]
@@ -69,10 +71,10 @@ class AllocatorMemory(Memory):
         return int(peak)
 
     def context(self) -> int:
-        return min(self._outside(), _LARGEST_CONTEXT)
+        return _LARGEST_CONTEXT if self._shared else self._outside()
 
     def has_neighbours(self) -> bool:
-        return self._outside() > _LARGEST_CONTEXT
+        return self._shared
 
     def _outside(self) -> int:
         free, total = self._module.mem_get_info(self._index)

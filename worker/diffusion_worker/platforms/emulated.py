@@ -4,11 +4,11 @@
 `link_rate`. It keeps CUDA's rules for streams and events, so a missing wait shows here as it would there.
 """
 
+import ctypes
 import threading
 import time
 import weakref
 from collections.abc import Callable
-from ctypes import memmove
 from functools import partial
 from queue import SimpleQueue
 
@@ -18,6 +18,11 @@ from diffusion_worker.platforms.base import PORTABLE_ATTENTION, Event, Memory, P
 from diffusion_worker.platforms.emulated_memory import CountedMemory
 
 Work = Callable[[], object]
+# Handing the interpreter's lock over and back takes longer than a small copy, so that one keeps it.
+_SMALL = 2**18
+_SMALL_MEMMOVE = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
+    ("memmove", ctypes.pythonapi)
+)
 
 
 class _Record:
@@ -72,10 +77,11 @@ class _Wire:
 
     def copy(self, target: torch.Tensor, source: torch.Tensor, issued: float) -> None:
         # On this thread alone, as a DMA engine would; torch would take the compute cores.
-        memmove(target.data_ptr(), source.data_ptr(), source.nbytes)
+        size = source.nbytes
+        (_SMALL_MEMMOVE if size < _SMALL else ctypes.memmove)(target.data_ptr(), source.data_ptr(), size)
         if self._rate:
             # Counted from when the link fell idle, so that a late wake-up is not paid for twice.
-            self._idle_at = max(self._idle_at, issued) + source.nbytes / self._rate
+            self._idle_at = max(self._idle_at, issued) + size / self._rate
             time.sleep(max(0, self._idle_at - time.perf_counter()))
 
 
@@ -85,31 +91,38 @@ class ThreadStream:
     def __init__(self, wire: _Wire) -> None:
         self._wire = wire
         self._issued: list[Work] = []
+        self._lock = threading.Lock()  # A link has two threads that issue work.
         self._batches: SimpleQueue[tuple[list[Work], _Record] | None] = SimpleQueue()
-        self._resumed = [0.0]  # When a wait last ended: no copy behind it can have begun before.
+        self._resumed = 0.0  # When a wait last ended: no copy behind it can have begun before.
         threading.Thread(target=_work_through, args=(self._batches,), name="stream", daemon=True).start()
         weakref.finalize(self, self._batches.put, None)
 
     def wait(self, event: HostEvent) -> None:
         if (latest := event.latest) and (latest.lock.locked() or latest.error):
-            self._issued += [latest.wait, lambda: self._resumed.__setitem__(0, time.perf_counter())]
+            self.run(partial(self._resume_after, latest))
 
     def record(self, event: HostEvent) -> None:
-        batch, self._issued, event.latest = self._issued, [], _Record()
-        self._batches.put((batch, event.latest))
+        with self._lock:
+            batch, self._issued, event.latest = self._issued, [], _Record()
+            self._batches.put((batch, event.latest))
 
     def copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
         if target.nbytes != source.nbytes:
             raise ValueError(f"A copy of {source.nbytes} bytes into {target.nbytes}.")
         issued = time.perf_counter()
-        self._issued.append(lambda: self._wire.copy(target, source, max(issued, self._resumed[0])))
+        self.run(lambda: self._wire.copy(target, source, max(issued, self._resumed)))
 
     def run(self, work: Work) -> None:
-        self._issued.append(work)
+        with self._lock:
+            self._issued.append(work)
 
     def synchronize(self) -> None:
         self.record(event := HostEvent())
         event.synchronize()
+
+    def _resume_after(self, record: _Record) -> None:
+        record.wait()
+        self._resumed = time.perf_counter()
 
 
 def _work_through(batches: SimpleQueue[tuple[list[Work], _Record] | None]) -> None:

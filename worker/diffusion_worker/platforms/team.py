@@ -4,6 +4,7 @@ Rank r holds slice r % tensor_size of replica r // tensor_size. Tensors go over 
 all else over Gloo. Nothing here times out: the supervisor watches for progress.
 """
 
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -11,10 +12,12 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import FileStore
 
+from diffusion_api.reasons import Failure
 from diffusion_worker.platforms.base import Platform
 
 T = TypeVar("T")
 _NEVER = timedelta(days=3650)
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # Its name since torch 2.13.
 
 
 class Team:
@@ -26,6 +29,11 @@ class Team:
     tensor_group: Any = None  # The ranks of this replica.
     _polls: Any = None
     _votes: Any = None
+
+    def __init__(self) -> None:
+        self.on_failure: Callable[[Failure], None] = lambda _: (
+            None
+        )  # For a thread that has no caller to tell.
 
     @property
     def size(self) -> int:
@@ -59,6 +67,10 @@ class Team:
             team.data_group = own(grid.T, platform.collective_backend)
         if tensor_size > 1:
             team.tensor_group, team._votes = own(grid, platform.collective_backend), own(grid, "gloo")
+        # NCCL connects and takes its memory at a group's first use: let that be before any budget is spent.
+        for group in filter(None, (team.data_group, team.tensor_group)):
+            dist.all_reduce(torch.zeros(1, device=platform.device), group=group)
+        platform.check()
         return team
 
     def exchange(self, value: T) -> list[T]:
@@ -71,7 +83,7 @@ class Team:
     def poll(self, numbers: list[int]) -> list[list[int]]:
         """Every rank's numbers, which are equally many. For the one thread that schedules gathers."""
         everyone = torch.empty(self.size * len(numbers), dtype=torch.int32)
-        dist.all_gather_into_tensor(everyone, torch.tensor(numbers, dtype=torch.int32), self._polls)
+        _all_gather(everyone, torch.tensor(numbers, dtype=torch.int32), self._polls)
         return everyone.view(self.size, -1).tolist()
 
     def vote(self, yes: bool) -> bool:
@@ -83,4 +95,4 @@ class Team:
 
     def gather(self, whole: torch.Tensor) -> None:
         """Fill in the other replicas' equal shares of these bytes."""
-        dist.all_gather_into_tensor(whole, whole.chunk(self.data_size)[self.replica], self.data_group)
+        _all_gather(whole, whole.chunk(self.data_size)[self.replica], self.data_group)

@@ -58,6 +58,8 @@ class TorchDevice(Platform):
     device_type: str
     package: str | None = None  # What must be imported before torch knows the device.
     event_options: Mapping[str, bool] = {}
+    host_growth = 2**30
+    _memory: Memory | None = None
 
     def __init__(self, index: int = 0) -> None:
         super().__init__(index)
@@ -122,7 +124,8 @@ class TorchDevice(Platform):
         return EventStopwatch(stream, lambda: self.module.Event(enable_timing=True))
 
     def memory(self) -> Memory:
-        return AllocatorMemory(self.module, self.index)
+        self._memory = self._memory or AllocatorMemory(self.module, self.index)
+        return self._memory
 
     def release_cached(self) -> None:
         self.module.empty_cache()

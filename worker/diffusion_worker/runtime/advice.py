@@ -77,7 +77,7 @@ def advise(spec: Spec, sources: Sources, link_rate: int, gpu_bytes: int | None) 
 def _step_bytes(forecast: Forecast) -> int:
     """What one call of the largest DiT copies over a rank's link."""
     dits = [part for part in forecast.parts if part.placement.role == "dit" and part.placement.by_block]
-    shares = [p.moving_bytes // (1 if p.placement.mode == "streamed" else p.replicas) for p in dits]
+    shares = [sum(p.moving(p.sizes)) // (1 if p.placement.mode == "streamed" else p.replicas) for p in dits]
     return max(shares, default=0)
 
 

@@ -1,6 +1,5 @@
 """The three block caches, each behind the same few calls. All use of their libraries' internals is here."""
 
-import logging
 from abc import ABC, abstractmethod
 from typing import Any
 
@@ -106,7 +105,6 @@ class CacheDit(Backend):
         from cache_dit.caching.block_adapters import BlockAdapterRegister
 
         super().__init__(dit, options)
-        logging.getLogger("CACHE_DIT").setLevel(logging.ERROR)
         kind = type(dit).__name__.replace("SD3", "StableDiffusion3")  # That adapter has its pipeline's name.
         adapters = [
             adapter for name, adapter in BlockAdapterRegister._adapters.items() if kind.startswith(name)

@@ -62,7 +62,9 @@ def _staging(forecast: Forecast, memory_limit: int | None) -> Iterator[Failure]:
     caps = {f"the budget for pinning is {cap} bytes": cap} if (cap := planning.pin_cap(spec)) else {}
     # With a memory budget, how much must be pinned is known only once the resident blocks are.
     if room and spec.accelerator.memory_budget is None:
-        caps[f"pinning them would pass {room.bound}"] = room.lockable(ranks) // slices
+        caps[f"pinning them would pass {room.bound}"] = (
+            room.lockable(ranks, platform_class(spec.accelerator.type).host_growth) // slices
+        )
     why, left = min(caps.items(), key=lambda item: item[1], default=("", 2**63))
     pinned = paged = 0
     for part in reversed(forecast.parts):

@@ -9,6 +9,7 @@ import logging
 import os
 import signal
 import sys
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -54,7 +55,17 @@ class _Steps:
             self._team.vote(True)
 
 
-def serve(connection: Connection, index: int) -> None:
+class Channel(Connection):
+    """Two threads may send."""
+
+    _lock = threading.Lock()
+
+    def send(self, obj: object) -> None:
+        with self._lock:
+            super().send(obj)
+
+
+def serve(connection: Channel, index: int) -> None:
     report, team = Report(stage=Stage.STARTING, fallback_reasons=[]), Team()
 
     def tell(latest: Report | Again) -> None:
@@ -82,9 +93,12 @@ def serve(connection: Connection, index: int) -> None:
         with uncollected():
             from diffusion_worker.runtime.startup import Session
 
+        if spec.accelerator.memory_budget is not None:
+            platform.memory()  # It looks for other processes, before NCCL takes memory that could be theirs.
         team = Team.join(
             index, parallel.data_parallel_size, parallel.tensor_parallel_size, orders.meeting, platform
         )
+        team.on_failure = lambda failure: tell(report.model_copy(update={"error": Finding.of(failure)}))
         session = Session(spec, platform, tell, team, guard)
         session.start(connection.recv(), orders.again)
         _silence_libraries()
@@ -129,5 +143,5 @@ if __name__ == "__main__":
     logging.basicConfig(
         level=logging.INFO, format=f"%(asctime)s %(levelname)s rank {sys.argv[2]}: %(message)s"
     )
-    serve(Connection(int(sys.argv[1])), int(sys.argv[2]))
+    serve(Channel(int(sys.argv[1])), int(sys.argv[2]))
     os._exit(1)  # A lost device can hang an orderly exit, and the kernel frees all that we hold.

@@ -8,9 +8,9 @@ from torch import nn
 
 from diffusion_api.report import ComponentReport
 from diffusion_worker.offload.allgather import slots_bytes
-from diffusion_worker.offload.division import divide, size_of
+from diffusion_worker.offload.division import divide, pinned_shard_of, size_of
 from diffusion_worker.offload.placement import Placement
-from diffusion_worker.offload.ring import SLOTS, ring_bytes
+from diffusion_worker.offload.ring import SLOTS, loads_of, ring_bytes
 from diffusion_worker.weights.parcel import room_for
 from diffusion_worker.weights.plan import dtype_name
 
@@ -32,7 +32,9 @@ class Sized:
         division = divide(model, placement)
         sizes = {path: size_of(group) for path, group in division.moving.items()}
         rooms = {
-            path: sum(room_for(table[name]) for (table, name), *_ in group)
+            path: replicas * pinned_shard_of(group, replicas)
+            if placement.mode == "sharded"
+            else sum(room_for(table[name]) for (table, name), *_ in group)
             for path, group in division.moving.items()
         }
         return cls(placement, dtype, mapped, replicas, size_of(division.fixed), sizes, rooms)
@@ -57,10 +59,8 @@ class Sized:
     def report(self, pin: bool) -> ComponentReport:
         """The component's report as it will be."""
         placement, sharded = self.placement, self.placement.mode == "sharded"
-        visitors = sorted(self.sizes.values() if sharded else self.moving(self.sizes), reverse=True)
-        pinned = (
-            sum(size // self.replicas for size in self.moving(self.sizes)) if sharded else self.moving_bytes
-        )
+        visitors = sorted(self._visitors(), reverse=True)
+        pinned = self.moving_bytes // (self.replicas if sharded else 1)
         return ComponentReport(
             name=placement.name,
             role=placement.role,
@@ -77,6 +77,13 @@ class Sized:
             + sum(visitors[: SLOTS if placement.by_block else None]),
             pinned_bytes=pinned if pin else 0,
         )
+
+    def _visitors(self) -> list[int]:
+        """The weight bytes of each arrival on the device."""
+        if self.placement.mode == "streamed":
+            rooms = {path: room for path, room in self.rooms.items() if path not in self.placement.resident}
+            return [sum(self.sizes[path] for path in load) for load in loads_of(rooms)]
+        return list(self.sizes.values()) if self.placement.mode == "sharded" else self.moving(self.sizes)
 
     def _resident(self) -> int:
         shards = self.replicas if self.placement.mode == "sharded" else 1

@@ -26,6 +26,7 @@ _RANK_ENVIRONMENT = {
     "USE_HUB_KERNELS": "0",
     "DIFFUSERS_DISABLE_REMOTE_CODE": "1",
     "TQDM_DISABLE": "1",
+    "CACHE_DIT_LOG_LEVEL": "ERROR",
     "GLOO_SOCKET_IFNAME": "lo",  # Collectives have no authentication.
     "NCCL_SOCKET_IFNAME": "lo",
 }

@@ -28,9 +28,9 @@ class Room:
     reserve: int
     bound: str  # What sets it, in words.
 
-    def lockable(self, ranks: int = 1) -> int:
+    def lockable(self, ranks: int = 1, growth: int = 0) -> int:
         """What may go to pages that cannot be reclaimed."""
-        return max(0, self.free - self.reserve - ranks * RANK_RESERVE)
+        return max(0, self.free - self.reserve - ranks * (RANK_RESERVE + growth))
 
 
 def under(limit: int, used: int) -> Room:

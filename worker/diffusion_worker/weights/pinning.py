@@ -25,7 +25,10 @@ class Pinner:
         self._platform, self._team, self._cap, self._guard, self._undo = platform, team, cap, guard, undo
         team.exchange(None)  # Every rank has loaded, so the room is what it will be.
         room = min(team.exchange(host_memory.room()), key=lambda room: room.free)
-        self._room, self._bound = room.lockable(team.size) // team.tensor_size, room.bound
+        self._room, self._bound = (
+            room.lockable(team.size, platform.host_growth) // team.tensor_size,
+            room.bound,
+        )
         self._is_mapped = host_memory.file_addresses()
         self._granted = self._pinned = 0
         self._causes: dict[Reason, str] = {}
