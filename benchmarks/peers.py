@@ -5,9 +5,12 @@ import logging
 import operator
 import statistics
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
+from unittest import mock
+
+import torch
 
 from benchmarks.models import Shape, inputs, twin_of, under_engine
 from benchmarks.streaming import in_turns
@@ -55,17 +58,19 @@ def _cache_dit(model: Any, platform: Platform, resident: int) -> Iterator[Any]:
         if name not in weights:
             tensor.data = tensor.data.to(platform.device)
     largest = max(sum(w.nbytes for w in twin.get_submodule(path).parameters()) for path in blocks)
-    handle = layerwise_cpu_offload(
-        twin,
-        module_names=layers,
-        onload_device=platform.device,
-        output_device=platform.device,
-        async_transfer=platform.device.type != "cpu",
-        transfer_buckets=4,
-        max_inflight_prefetch_bytes=3 * largest,
-        persistent_buckets=resident * len(layers) // len(blocks),
-        persistent_bins=max(1, resident),
-    )
+    on_cpu = platform.device.type == "cpu"  # Where torch cannot pin.
+    with mock.patch.object(torch.Tensor, "pin_memory", lambda tensor: tensor) if on_cpu else nullcontext():
+        handle = layerwise_cpu_offload(
+            twin,
+            module_names=layers,
+            onload_device=platform.device,
+            output_device=platform.device,
+            async_transfer=not on_cpu,
+            transfer_buckets=4,
+            max_inflight_prefetch_bytes=3 * largest,
+            persistent_buckets=resident * len(layers) // len(blocks),
+            persistent_bins=max(1, resident),
+        )
     try:
         yield twin
     finally:

@@ -1,5 +1,6 @@
 """How long planning takes: for many tensors, and for a large checkpoint from the command line."""
 
+import gc
 import json
 import statistics
 import struct
@@ -41,6 +42,7 @@ def write_hollow(folder: Path, tensors: Mapping[str, torch.Tensor], shards: int)
 
 
 def many_tensors() -> Iterator[Figures]:
+    gc.freeze()  # As a rank does once it has imported its libraries.
     for count in (20_000, 40_000):
         with tempfile.TemporaryDirectory() as scratch, init_empty_weights():
             model: Any = diffusers.ModelMixin()

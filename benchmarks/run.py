@@ -14,8 +14,8 @@ import torch
 from benchmarks import chart, gathering, host, models, peers, planning, streaming
 from benchmarks.common import BIN, ROOT, Figures, timed
 from diffusion_api.spec import Accelerator
-from diffusion_worker.platforms.base import Platform
-from diffusion_worker.platforms.emulated import Emulated
+from diffusion_worker.platforms.base import Platform, Stream
+from diffusion_worker.platforms.emulated import CallerStream, Emulated
 
 _NO_CLUSTER = 69
 
@@ -49,10 +49,18 @@ def residency() -> Iterator[Figures]:
     yield {f"step with {row['residentBlocks']} resident, ms": 1000 * row["stepSeconds"] for row in rows}
 
 
+class _Threadless(Emulated):
+    """Copies as they are issued. Waking a copy thread is the emulation's cost, not the engine's."""
+
+    def stream(self) -> Stream:
+        return CallerStream()
+
+
 def overhead() -> Iterator[Figures]:
     model = models.build(models.TINY)
-    added = peers.seconds_a_block(model, models.TINY, Emulated(), rounds=60)
-    yield {f"added to a block by {name}, µs": 1e6 * seconds for name, seconds in added.items()}
+    for label, platform in (("no copy thread", _Threadless()), ("copy thread", Emulated())):
+        added = peers.seconds_a_block(model, models.TINY, platform, rounds=60)
+        yield {f"added to a block by {name}, {label}, µs": 1e6 * seconds for name, seconds in added.items()}
     yield {
         f"{name} in steady steps": n
         for name, n in streaming.steady_calls(model, models.TINY, Emulated()).items()
@@ -126,4 +134,4 @@ if __name__ == "__main__":
         # One core computes, and the other is the emulated link's.
         torch.set_num_threads(1 if name in ("emulated_streaming", "residency", "overhead") else threads)
         for figures in BENCHMARKS[name]():
-            print("\n".join(f"  {label:62} {value:9.3f}" for label, value in figures.items()), flush=True)
+            print("\n".join(f"  {label:70} {value:9.3f}" for label, value in figures.items()), flush=True)
