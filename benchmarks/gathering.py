@@ -21,7 +21,7 @@ from diffusion_worker.platforms.team import Team
 def measure(accelerator: Accelerator, ranks: int, shape: Shape, steps: int) -> dict[str, Any]:
     """Rank 0's figures, while every rank runs steps."""
     with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.spawn(_rank, (accelerator, ranks, shape, steps, Path(folder)), ranks)  # type: ignore[attr-defined]
+        torch.multiprocessing.spawn(_rank, (accelerator, ranks, shape, steps, Path(folder)), ranks)  # type: ignore[attr-defined, no-untyped-call]
         return dict(json.loads((Path(folder) / "figures").read_text()))
 
 

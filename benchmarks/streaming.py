@@ -89,7 +89,7 @@ def steady_calls(model: Any, shape: Shape, platform: Platform) -> dict[str, int]
     """What the engine asks of the platform in three steady steps, pinned."""
     streamed, engine = under_engine(model, platform, "streamed", shape.blocks // 3)
     given = inputs(shape, shape.image_tokens[0], platform.device)
-    watched = {
+    watched: dict[str, list[tuple[object, str]]] = {
         "weight allocations": [(platform, "allocate"), (platform, "upload"), (platform, "pinned")],
         "new events": [(platform, "event")],
         "host syncs": [

@@ -63,7 +63,7 @@ def plan(
             fields["model"]["uri"] = model if "://" in model else f"file://{Path(model).resolve()}"
             spec = judge(fields, Spec).require()
         rate = link_rate or int(quantity(spec.accelerator.link_rate or 0)) or _bytes(_PCIE_4)
-        advice = {"name": name} | _advise(spec, claims_dir, rate, gpu_memory)
+        advice: dict[str, Any] = {"name": name} | _advise(spec, claims_dir, rate, gpu_memory)
     except Failure as failure:
         local = " Outside the cluster, pass --claims-dir or --model." if "pvc://" in failure.message else ""
         sys.exit(f"{failure} {failure.reason.hint}{local}")
