@@ -45,7 +45,7 @@ def test_every_field_is_described_and_bounded():
 def test_the_examples_and_the_docs_manifests_are_valid_without_warnings(tmp_path):
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
         for number, block in enumerate(
-            re.findall(r"(?s)```yaml\n(apiVersion: offload.*?)```", page.read_text())
+            re.findall(r"(?s)\n(apiVersion: offload.*?)(?:```|EOF)", page.read_text())
         ):
             (tmp_path / f"{page.stem}-{number}.yaml").write_text(block)
     files = [*ROOT.glob("examples/*.yaml"), *ROOT.glob("examples/demo/*.yaml"), *tmp_path.iterdir()]
@@ -56,8 +56,11 @@ def test_the_examples_and_the_docs_manifests_are_valid_without_warnings(tmp_path
 
 def test_the_docs_links_lead_somewhere():
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), (page.name, target)
+        for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / file if file else page
+            assert target.exists(), (page.name, file)
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text()) if anchor else [""]
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings], (page.name, anchor)
 
 
 def test_every_operator_metric_that_the_chart_and_docs_name_exists():

@@ -57,6 +57,12 @@ GATHER = {"mode": "layer", "components": ["dit"], "layerOptions": {"dit": {"weig
         ({"model": {"uri": "pvc://a/b", "cacheClaimName": "c"}}, ["cacheClaimName"]),
         ({"model": {"uri": "hf://a/b", "components": {"unet": {"blocks": ["x"]}}}}, ["blocks"]),
         ({"accelerator": {"type": "cdua"}}, ["type"]),
+        ({"parallel": {"useHsdp": True}}, ["useHsdp"]),
+        ({"hostStore": {"claimName": "a"}}, ["hostStore"]),
+        (
+            {"cache": {"backend": "first_block", "options": {"threshold": 0.1, "magRatios": [1]}}},
+            ["magRatios"],
+        ),
     ],
 )
 def test_an_idle_option_is_valid_with_a_warning(spec, idle):

@@ -50,6 +50,17 @@ def test_devices_are_requested_and_their_taint_tolerated(fields, devices):
     assert [toleration["key"] for toleration in spec["tolerations"]] == list(devices)
 
 
+@pytest.mark.parametrize("claim", ["store", "models"])
+def test_the_store_is_writable_and_one_volume_even_beside_the_model(claim):
+    spec = template(model={"uri": "pvc://models/a"}, hostStore={"claimName": claim})["spec"]
+    claims = [volume["persistentVolumeClaim"] for volume in spec["volumes"][1:]]
+    mounts = {
+        mount["mountPath"]: mount.get("readOnly") for mount in spec["containers"][0]["volumeMounts"][1:]
+    }
+    assert ({"claimName": claim} in claims, len(claims)) == (True, len({claim, "models"}))
+    assert mounts == {"/mnt/claims/models": True, f"/mnt/claims/{claim}": None}
+
+
 def test_scaling_and_surge_leave_the_template_alone():
     assert template(replicas=9, rollout={"maxSurge": 3, "preflight": False}) == template()
 

@@ -8,7 +8,7 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from diffusion_api.report import Finding, Report
+from diffusion_api.report import BudgetReport, ComponentReport, Finding, Report
 from diffusion_api.spec import Spec
 from diffusion_api.status import MOST_FALLBACKS, MOST_WORKERS
 from diffusion_operator import events, preflight
@@ -127,6 +127,15 @@ def summary(*pods, **options):
 )
 def test_the_state_and_its_cause(pods, expected):
     assert summary(*pods).startswith(expected)
+
+
+def test_a_budgets_choice_is_shown():
+    sizes = dict.fromkeys(BudgetReport.model_fields, 1)
+    parts = [ComponentReport(name=name, backing="checkpoint_mmap", resident_blocks=3) for name in "ab"]
+    pods = [
+        view(name, report(components=parts, budget=b), ready=True) for name, b in (("p", sizes), ("q", None))
+    ]
+    assert [worker.resident_blocks for worker in derive(observe(*pods), NOW).workers] == [6, None]
 
 
 def test_the_allowance_sets_a_timer():

@@ -157,6 +157,18 @@ def test_the_emulated_link_is_no_faster_than_its_rate():
     assert target.all()
 
 
+def test_stalls_and_the_links_rate_are_counted():
+    net = Net([6], width=64)
+    with closing(Engine({"a": net}, [place("a", net)], Emulated(link_rate=2e6))) as engine:
+        started = time.perf_counter()
+        for _ in range(3):
+            net(torch.ones(1, 64), in_order(6))
+        (seconds, size), elapsed = engine.link_totals(), time.perf_counter() - started
+    assert size >= 3 * engine.usage["a"].pinned
+    assert 0 < size / seconds < 2.5e6
+    assert 0 < engine.stall_seconds < elapsed
+
+
 class Quantised(torch.Tensor):
     """Holds its values in inner tensors, as the weights of a pre-quantised checkpoint do."""
 

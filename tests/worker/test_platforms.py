@@ -9,6 +9,7 @@ from diffusion_api.reasons import Failure
 from diffusion_api.spec import Accelerator
 from diffusion_worker.platforms import base, torch_device
 from diffusion_worker.platforms.base import PinError
+from diffusion_worker.platforms.device_meters import AllocatorMemory
 from diffusion_worker.platforms.registry import open_platform
 from tests.worker.harness import BOTH, difference, generate, load_plain, plain, started
 
@@ -143,7 +144,7 @@ def test_the_cuda_platform_drives_torchs_module_as_the_engine_needs(monkeypatch,
     )
     calls = {
         "Stream": stream,
-        "Event": stream,
+        "Event": lambda **_: SimpleNamespace(query=lambda: True, elapsed_time=lambda _: 2.0),
         "current_stream": stream,
         "stream": nullcontext,
         "cudart": lambda: runtime,
@@ -155,7 +156,25 @@ def test_the_cuda_platform_drives_torchs_module_as_the_engine_needs(monkeypatch,
     with started(saved("flux"), platform=platform, offload=BOTH) as session:
         assert difference(generate(session), plain(load_plain(saved("flux")))) <= 1e-4
         assert len(registered) == 3 + 3  # Three blocks, and then the staging buffers.
+        assert min(session.report().link_seconds, session.report().stall_seconds) >= 0.002
         assert {(f.reason, "out of memory" in f.message) for f in session.report().fallback_reasons} == {
             ("PinningFailed", True)
         }
     assert registered == {}
+
+
+@pytest.mark.parametrize(("outside", "context", "shared"), [(500, 500, False), (9000, 1280, True)])
+def test_the_context_is_what_the_allocator_does_not_hold_unless_others_use_the_device(
+    outside, context, shared
+):
+    """Against a mock of torch.cuda, in MiB."""
+    shares, total, reserved = [], 16_000, 300
+    module = SimpleNamespace(
+        mem_get_info=lambda _: ((total - reserved - outside) << 20, total << 20),
+        memory_reserved=lambda _: reserved << 20,
+        set_per_process_memory_fraction=lambda share, _: shares.append(share),
+    )
+    memory = AllocatorMemory(module, 0)
+    for size in (4000 << 20, None, -5, 2**50):
+        memory.limit(size)
+    assert (memory.context() >> 20, memory.has_neighbours(), shares) == (context, shared, [0.25, 1, 0, 1])

@@ -8,8 +8,6 @@ from pathlib import Path
 import diffusers
 import pytest
 import torch
-from peft import LoraConfig
-from peft.utils import get_peft_model_state_dict
 
 from diffusion_api.reasons import Failure
 from diffusion_worker.offload import engine
@@ -286,29 +284,6 @@ def test_a_lost_device_is_a_named_failure(saved):
         platform.check = lambda: platform.call("check")
         with pytest.raises(Failure, match=r"^DeviceLost"):
             session.runner.run(Job("generate", zoo.PICTURE, 7))
-
-
-@pytest.fixture(scope="module")
-def loras(saved, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("loras")
-    for seed, name in enumerate(("a", "train")):
-        torch.manual_seed(seed)
-        pipeline, layers = load_plain(saved("flux")), {}
-        for part, targets in {"transformer": ["to_q", "proj_out"], "text_encoder": ["q_proj"]}.items():
-            getattr(pipeline, part).add_adapter(
-                LoraConfig(r=2, lora_alpha=2, target_modules=targets, init_lora_weights=False)
-            )
-            layers[f"{part}_lora_layers"] = get_peft_model_state_dict(getattr(pipeline, part))
-        pipeline.save_lora_weights(folder / name, **layers)
-    theirs, pictures = load_plain(saved("flux")), {}
-    pictures[None] = plain(theirs)
-    for name, scale in (("a", 1.0), ("train", 0.5)):
-        theirs.load_lora_weights(folder / name, adapter_name="one")
-        theirs.set_adapters(["one"], [scale])
-        pictures[name, scale] = plain(theirs)
-        theirs.unload_lora_weights()
-        assert difference(pictures[name, scale], pictures[None]) > 0.01
-    return [{"name": name, "uri": f"file://{folder / name}"} for name in ("a", "train")], pictures
 
 
 @pytest.mark.parametrize(

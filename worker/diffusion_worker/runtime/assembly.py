@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from diffusion_api.fields import quantity
+from diffusion_api.policy import resolve
 from diffusion_api.reasons import Failure, Reason, describe
 from diffusion_api.spec import WorkerSpec
 from diffusion_worker.offload.engine import Engine
@@ -24,7 +25,7 @@ from diffusion_worker.weights import loading, reshaping
 from diffusion_worker.weights.checkpoint import FileWatch
 from diffusion_worker.weights.pinning import Guard
 from diffusion_worker.weights.sources import Sources
-from diffusion_worker.weights.store import Store, fingerprint
+from diffusion_worker.weights.store import Store, content_hash, fingerprint
 from diffusion_worker.weights.survey import Survey
 
 
@@ -36,17 +37,20 @@ class Recipe:
     sources: Sources
     forecast: Forecast
     store: Store | None
-    pin: bool
-    compiled: bool
     cached: bool
     tiled: bool = False
+    trial: bool = False  # For measuring: nothing is pinned or compiled, and every prompt is encoded.
 
 
 def open_store(spec: WorkerSpec, found: Survey, sources: Sources, team: Team) -> Store | None:
     if not spec.host_store or not sources.claims:
         return None
     # An adapter may replace norms, and a library may change how it renames or converts.
-    common = [fingerprint([path for _, path in sources.loras]), version("diffusers"), version("transformers")]
+    common = [
+        [content_hash(path) for _, path in sources.loras],
+        version("diffusers"),
+        version("transformers"),
+    ]
     quantiser = [spec.quantization, version("torchao")] if spec.quantization != "none" else None
     identities = {
         c.name: [
@@ -84,13 +88,11 @@ def assemble(
             reshaping.apply(placement.name, dit, placement.blocks, spec.quantization, team)
             blocks += [dit.get_submodule(path) for path in placement.blocks] or [dit]
     with failing_as(Reason.BACKEND_FAILED):
-        if recipe.compiled:
+        if spec.compile and not recipe.trial:
             compiling.compile_blocks(blocks, undo)
         cache = BlockCache(spec.cache, dits, blocks, undo) if recipe.cached else None
-        cap = planning.pin_cap(spec)
-        engine = Engine(
-            models, placements, platform, recipe.pin, cap, team=team, store=recipe.store, guard=guard
-        )
+        pin, cap = resolve(spec).pin_memory and not recipe.trial, planning.pin_cap(spec)
+        engine = Engine(models, placements, platform, pin, cap, team=team, store=recipe.store, guard=guard)
         undo.callback(engine.close)
         mapped = [c for c in found.components if engine.reads_source(c.name)]
         watch = FileWatch([path for component in mapped for path in component.checkpoint.paths])
@@ -101,7 +103,10 @@ def assemble(
         if recipe.tiled:
             adapt.tile(pipeline)
         runner = Runner(pipeline, list(dits.values()), engine, platform, watch, undo)
-        runner.cache, runner.prompts = cache, PromptCache() if spec.cache.prompt_embeddings else None
+        runner.cache, runner.prompts = (
+            cache,
+            PromptCache() if spec.cache.prompt_embeddings and not recipe.trial else None,
+        )
         if spec.accelerator.memory_budget is not None:
             runner.counting = platform.memory().counting
         return runner

@@ -31,6 +31,6 @@ def with_readings(report: Report, runner: Runner, recipe: Recipe) -> Report:
         "link_bytes": link_bytes,
         "cached_passes": runner.cache.cached_passes if runner.cache else 0,
         "prompt_cache_hits": runner.prompts.hits if runner.prompts else 0,
-        "compilations": compiling.compilations() if recipe.compiled else 0,
+        "compilations": compiling.compilations() if recipe.forecast.spec.compile else 0,
     }
     return report.model_copy(update=readings)

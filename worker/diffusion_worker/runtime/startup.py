@@ -7,7 +7,6 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
-from diffusion_api.policy import resolve
 from diffusion_api.reasons import Failure, Reason
 from diffusion_api.report import Finding, Report, Stage
 from diffusion_api.spec import WorkerSpec
@@ -119,7 +118,7 @@ class Session:
         dits = {c.name: c.skeleton for c in found.components if c.role == "dit"}
         cached = spec.cache.backend != "none" and not any(caches.objections(spec.cache, dits))
         store = assembly.open_store(spec, found, sources, self._team)
-        return Recipe(found, sources, forecast, store, resolve(spec).pin_memory, spec.compile, cached)
+        return Recipe(found, sources, forecast, store, cached)
 
     def _start(self) -> None:
         if self._budget:
@@ -145,7 +144,7 @@ class Session:
             self._fall_back([Failure(Reason.VAE_TILED, message)])
 
     def _rehearse(self, budget: Budget) -> Measure | None:
-        """Start with nothing pinned or compiled, measure, and undo it."""
+        """Start on trial, measure, and undo it."""
         measure, self._recipe = None, replace(self._recipe, tiled=False)
         try:
             with self._warm(trial=True), self._telling(trial=True), failing_as(Reason.WARMUP_FAILED):
@@ -177,7 +176,7 @@ class Session:
         return self._attempt(trial)
 
     def _attempt(self, trial: bool) -> ExitStack:
-        recipe = replace(self._recipe, pin=False, compiled=False) if trial else self._recipe
+        recipe = replace(self._recipe, trial=trial)
         earlier = self._report.fallback_reasons
 
         def progress(percent: int) -> None:

@@ -47,6 +47,12 @@ def fingerprint(paths: Sequence[Path], immutable: bool = False) -> list[object]:
     return prints
 
 
+def content_hash(path: Path) -> str:
+    """For a file that is small enough to read whole, wherever it came from."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 class Store:
     """`identities` holds, for each component, all that its weights' values depend on."""
 
