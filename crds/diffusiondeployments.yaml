@@ -721,9 +721,9 @@ spec:
                 > 1 && (self.?parallel.?useHsdp.orValue(false) || (has(self.offload) ? self.?offload.?layerOptions.?dit.?weightTransfer.orValue('''')
                 == ''allgather'' || self.?offload.?layerOptions.?text_encoder.?weightTransfer.orValue('''') == ''allgather''
                 : self.?legacyOffload.?enableDistributedLayerwiseOffload.orValue(false) && self.?legacyOffload.?dloUseAllgather.orValue(true))))'
-              message: 'TensorParallelConflict: AllGather and useHsdp cannot be used when both parallel sizes are
-                above 1: a device would run two kinds of collectives in no common order, which can hang NCCL. Use
-                rank-local and no useHsdp, or make one size 1.'
+              message: 'TensorParallelConflict: AllGather and useHsdp cannot be used when parallel.tensorParallelSize
+                and dataParallelSize are both above 1: a device would run two kinds of collectives in no common
+                order, which can hang NCCL. Use rank-local and no useHsdp, or make one size 1.'
               fieldPath: .parallel.tensorParallelSize
             - rule: '!(self.?parallel.?tensorParallelSize.orValue(1) > 1 && self.?compile.orValue(false) && self.?cache.?backend.orValue(''none'')
                 in [''first_block'', ''cache_dit''])'

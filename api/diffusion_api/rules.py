@@ -224,9 +224,9 @@ RULES = (
             min(spec.parallel.tensor_parallel_size, spec.parallel.data_parallel_size) > 1
             and (spec.parallel.use_hsdp or bool(policy.allgather))
         ),
-        "AllGather and useHsdp cannot be used when both parallel sizes are above 1: a device would run two "
-        "kinds of collectives in no common order, which can hang NCCL. Use rank-local and no useHsdp, or "
-        "make one size 1.",
+        "AllGather and useHsdp cannot be used when parallel.tensorParallelSize and dataParallelSize are both "
+        "above 1: a device would run two kinds of collectives in no common order, which can hang NCCL. Use "
+        "rank-local and no useHsdp, or make one size 1.",
     ),
     Rule(
         Reason.TENSOR_PARALLEL_CONFLICT,

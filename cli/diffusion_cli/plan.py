@@ -1,7 +1,6 @@
 """diffusionctl plan: what a worker would do with a model, from its configs and safetensors headers."""
 
 import json
-import logging
 import os
 import sys
 import tempfile
@@ -75,17 +74,13 @@ def plan(
 def _advise(spec: Spec, claims: Path, link_rate: int, gpu_memory: int | None) -> dict[str, Any]:
     os.environ["USE_HUB_KERNELS"] = "0"
     with needing_extra("worker", "torch", "diffusers"):
-        from diffusion_worker.runtime.imports import uncollected
+        from diffusion_worker.runtime.imports import importing
         from diffusion_worker.weights import sources
-    logging.disable(logging.WARNING)  # The libraries warn of kernels that planning never runs.
-    try:
-        with tempfile.TemporaryDirectory() as scratch, uncollected():
-            found = sources.outline(spec.model, sources.Folders(claims, Path(scratch)), Path(scratch))
-            from diffusion_worker.runtime.advice import advise  # Slow, so only once the model is found.
+    with tempfile.TemporaryDirectory() as scratch, importing():
+        found = sources.outline(spec.model, sources.Folders(claims, Path(scratch)), Path(scratch))
+        from diffusion_worker.runtime.advice import advise  # Slow, so only once the model is found.
 
-            return advise(spec, found, link_rate, gpu_memory).model_dump(mode="json")
-    finally:
-        logging.disable(logging.NOTSET)
+        return advise(spec, found, link_rate, gpu_memory).model_dump(mode="json")
 
 
 def _lines(advice: dict[str, Any]) -> list[str]:

@@ -121,7 +121,7 @@ def troubled(cluster):
         yield space
 
 
-@pytest.mark.parametrize("name", reversed(CASES))
+@pytest.mark.parametrize("name", list(CASES)[::-1])
 def test_each_cause_is_named(troubled, name):
     troubled.wait(name, *CASES[name][1:])
     if name not in ("crash", "no-model", "no-image"):  # A crash loop costs the other tests their CPU.

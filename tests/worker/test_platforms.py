@@ -144,7 +144,9 @@ def test_the_cuda_platform_drives_torchs_module_as_the_engine_needs(monkeypatch,
     )
     calls = {
         "Stream": stream,
-        "Event": lambda **_: SimpleNamespace(query=lambda: True, elapsed_time=lambda _: 2.0),
+        "Event": lambda **_: SimpleNamespace(
+            query=lambda: True, elapsed_time=lambda _: 2.0, synchronize=lambda: None
+        ),
         "current_stream": stream,
         "stream": nullcontext,
         "cudart": lambda: runtime,

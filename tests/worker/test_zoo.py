@@ -70,10 +70,8 @@ def check_strategy(folder, arguments, expected, accelerator, strategy):
             part,
         )
         assert part.device_bytes <= part.non_block_bytes + part.resident_bytes + report.ring_bytes
-        assert part.device_bytes < part.weight_bytes or part.blocks - part.resident_blocks <= 3, (
-            strategy,
-            part,
-        )
+        fits_the_ring = moving <= report.ring_bytes if part.role == "dit" else part.blocks <= 3
+        assert part.device_bytes < part.weight_bytes or fits_the_ring, (strategy, part)
         assert part.resident_blocks == (strategy == "resident" and part.role == "dit")
     return report
 

@@ -17,7 +17,7 @@ from diffusion_api.extras import needing_extra
 from diffusion_api.reasons import Failure, Reason
 from diffusion_api.report import Finding, Report, Stage
 from diffusion_api.spec import WorkerSpec
-from diffusion_worker.runtime.imports import uncollected
+from diffusion_worker.runtime.imports import importing
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -88,7 +88,7 @@ def preflight(
     with needing_extra("worker", "torch", "diffusers"):
         from diffusion_worker.runtime import preflight as checks
         from diffusion_worker.weights.sources import Folders
-    with _reported(Stage.PLANNING, termination_log), uncollected():
+    with _reported(Stage.PLANNING, termination_log), importing():
         _, spec = _read_spec(file, name)
         _api_key(spec)
         folders = Folders(claims_dir, cache_dir.expanduser())

@@ -21,7 +21,7 @@ from diffusion_api.reasons import Failure, Reason, describe
 from diffusion_api.report import Finding, Report, Stage
 from diffusion_worker.platforms.registry import open_platform
 from diffusion_worker.platforms.team import Team
-from diffusion_worker.runtime.imports import uncollected
+from diffusion_worker.runtime.imports import importing
 from diffusion_worker.runtime.messages import Again, Done, Job, Orders, Pinning, Ready, RequestError, Step
 
 log = logging.getLogger("diffusion_worker.rank")
@@ -90,7 +90,7 @@ def serve(connection: Channel, index: int) -> None:
         platform = open_platform(spec.accelerator, index)
         torch.set_num_threads(max(1, torch.get_num_threads() // parallel.ranks))
         # diffusers takes seconds to import, which a missing device need not wait for.
-        with uncollected():
+        with importing():
             from diffusion_worker.runtime.startup import Session
 
         if spec.accelerator.memory_budget is not None:
