@@ -35,9 +35,13 @@ def _at_ratio(model: Any, ratio: float) -> Platform:
 def emulated_streaming() -> Iterator[Figures]:
     model, settings = models.build(models.CPU), [(0, True), (4, True), (0, False)]
     for ratio in (0.5, 1, 2):
-        for row in streaming.compare(model, models.CPU, _at_ratio(model, ratio), settings, rounds=10):
-            setting = f"{row['residentBlocks']} resident, {'pinned' if row['pinned'] else 'staged'}"
-            yield {f"step / bound, transfer {ratio} x compute, {setting}": row["stepOverBound"]}
+        for kept, pin in settings:
+            (row,) = streaming.compare(model, models.CPU, _at_ratio(model, ratio), [(kept, pin)], rounds=15)
+            setting = f"{kept} resident, {'pinned' if pin else 'staged'}"
+            yield {
+                f"step / bound, transfer {ratio} x compute, {setting}": row["stepOverBound"],
+                "  transfer / compute, as it came out": row["transferSeconds"] / row["residentSeconds"],
+            }
 
 
 def residency() -> Iterator[Figures]:

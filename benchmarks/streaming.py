@@ -67,6 +67,7 @@ def compare(
                     expected, ours = (dit(**given).sample.float() for dit in (whole, streamed))
                     times = in_turns([partial(whole, **given), partial(streamed, **given)], platform, rounds)
                     compute, seconds = map(statistics.median, times)
+                    ratios = [taken / max(alone, moving / rate) for alone, taken in zip(*times, strict=True)]
                     yield {
                         "imageTokens": tokens,
                         "residentBlocks": kept,
@@ -76,7 +77,7 @@ def compare(
                         "residentSeconds": compute,
                         "transferSeconds": moving / rate,
                         "stepSeconds": seconds,
-                        "stepOverBound": seconds / max(compute, moving / rate),
+                        "stepOverBound": statistics.median(ratios),
                         "relativeError": float((ours - expected).abs().max() / expected.abs().max()),
                         "deviceWeightBytes": usage.weight - moving + engine.ring_bytes,
                         "pinnedOverStreamedBytes": usage.pinned / moving if moving else 0,
