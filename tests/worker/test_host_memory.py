@@ -1,5 +1,6 @@
 """Pinning stops short of the memory limit, and a driver that hangs is named."""
 
+import os
 import time
 
 import pytest
@@ -95,3 +96,12 @@ async def test_a_registration_that_hangs_is_named(saved):
         saved("flux"), prepare=hang_in_the_third_registration, offload=DIT, serving=serving, fails=True
     ) as running:
         assert (running.report.error.reason, running.report.stage) == ("PinningStuck", "Loading")
+
+
+def test_a_python_without_memfd_create_can_share_weights(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    with os.fdopen(host_memory.anonymous_file("weights"), "r+b") as file:
+        assert (host_memory.PROC / f"fd/{file.fileno()}").readlink().name.startswith("memfd:weights")
+        assert not os.get_inheritable(file.fileno())
+    with pytest.raises(OSError, match="Invalid argument"):
+        host_memory.anonymous_file("x" * 300)

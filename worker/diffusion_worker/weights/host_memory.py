@@ -20,6 +20,7 @@ _HIERARCHIES = (
     ("memory", "memory.limit_in_bytes", ("total_rss", "total_shmem")),
 )
 _MEMORY_FILESYSTEMS = ("tmpfs", "ramfs")
+_MFD_CLOEXEC = 1
 
 
 @dataclass(frozen=True)
@@ -97,3 +98,11 @@ def return_freed_memory() -> None:
     """glibc keeps freed tensors in its heap, where they would count as a second copy of the weights."""
     with suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def anonymous_file(name: str) -> int:
+    """os.memfd_create, which conda's Python lacks: it is built against a glibc older than the call."""
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(code := ctypes.get_errno(), os.strerror(code))
+    return descriptor

@@ -90,7 +90,7 @@ class Pinner:
         """Move parcels into one anonymous file for all replicas. Unlike /dev/shm, it has no size limit."""
         team, size = self._team, page_offsets(parcels)[-1]
         with ExitStack() as files:
-            files.callback(os.close, own := os.memfd_create("weights"))
+            files.callback(os.close, own := host_memory.anonymous_file("weights"))
             os.ftruncate(own, size)
             first = team.exchange(f"/proc/{os.getpid()}/fd/{own}")[team.slice]
             files.callback(os.close, common := os.open(first, os.O_RDWR))
