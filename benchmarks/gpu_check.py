@@ -13,18 +13,30 @@ import re
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 import traceback
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing, suppress
-from functools import partial
+from functools import cached_property, partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from benchmarks import gathering, models, peers, pytest_results, streaming
+from benchmarks import (
+    concurrency,
+    gathering,
+    models,
+    peers,
+    pipelines,
+    pytest_results,
+    schedules,
+    start_up,
+    streaming,
+)
+from benchmarks.common import Figures
 from diffusion_api.reasons import Failure, describe
 from diffusion_api.spec import Accelerator
 from diffusion_worker.platforms.registry import open_platform
@@ -37,6 +49,11 @@ _ROW = (
 )
 _PEER = (
     "{imageTokens:6} tokens, {residentBlocks} resident, {offloader}: {stepSeconds:.3f} s in {peakBytes} bytes"
+)
+_SCHEDULE = (
+    "transfer / compute {transferOverCompute:.2f}: even spread {evenSeconds:.3f} s "
+    "({evenOverSimulated:.3f} of the simulation), {residentBlocks} chosen blocks and {slots} slots "
+    "{chosenSeconds:.3f} s ({chosenOverSimulated:.3f})"
 )
 _PEER_FAILED = "{offloader} failed: {error}"
 _ENGINE_TESTS = ("platforms", "offload_manager", "ordering")
@@ -129,6 +146,39 @@ class Run:
         print(f"The link moves {rows[0]['linkBytesPerSecond'] / 1e9:.1f} GB/s.")
         _require_same_output(rows)
 
+    def time_schedules(self) -> None:
+        shape, platform = self._shapes["flux"] if self._on_cpu else models.FLUX_PROPORTIONS, self._platform
+        inputs = [models.inputs(shape, tokens, platform.device) for tokens in shape.image_tokens]
+        rows = self.result["schedules"] = []
+        for row in schedules.against_a_device(models.build(shape), inputs, platform, shape.blocks * 12 // 57):
+            self._add(rows, row, _SCHEDULE)
+
+    def time_shared_blocks(self) -> None:
+        requests = concurrency.unlike_requests(self._shapes["flux"].image_tokens[-1])
+        compute = concurrency.compute_seconds(self._pipeline, self._platform, requests)
+        figures = concurrency.measure(self._pipeline, self._platform, requests, compute)
+        self._keep("sharedBlocks", [figures])
+        if figures["largest difference from the image made alone"] > 1 / 255:
+            raise CheckFailed("An image that was made beside others differs from the one made alone.")
+
+    def time_start_up(self) -> None:
+        self._keep("reading", start_up.reading_rates(self._pipeline, self._platform, rounds=1))
+        self._keep("firstImage", start_up.first_images(self._pipeline, self._accelerator.type, 6 * 2**30, 1))
+
+    @cached_property
+    def _pipeline(self) -> Path:
+        """A saved pipeline with the Flux-shaped model."""
+        self._scratch = tempfile.TemporaryDirectory(dir=self._output.parent.resolve())
+        return pipelines.save_flux(Path(self._scratch.name), self._shapes["flux"])
+
+    def _keep(self, name: str, measurements: Iterable[Figures]) -> None:
+        for figures in measurements:
+            self.result.setdefault(name, {}).update(figures)
+            self._save()
+            print(
+                "".join(f"{label:60} {value:9.3f}\n" for label, value in figures.items()), end="", flush=True
+            )
+
     def trace(self) -> None:
         """Two streamed steps, for Perfetto or chrome://tracing."""
         shape, platform = self._shapes["flux"], self._platform
@@ -206,6 +256,9 @@ CHECKS: dict[str, Callable[[Run], None]] = {
     "memory-tests": partial(Run.tests, modules=_MEMORY_TESTS),
     "model-tests": partial(Run.tests, modules=_MODEL_TESTS),
     "wan": partial(Run.time_model, family="wan"),
+    "shared-blocks": Run.time_shared_blocks,
+    "schedules": Run.time_schedules,
+    "start-up": Run.time_start_up,
     "allgather": Run.allgather,
     "feature-tests": lambda run: run.tests(_feature_tests()),
     "peers": Run.time_peers,  # Last, since a fault in one could leave the device unusable.

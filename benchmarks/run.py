@@ -5,19 +5,37 @@ import os
 import statistics
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from benchmarks import chart, gathering, host, models, peers, planning, single_file, streaming
+from benchmarks import (
+    block_costs,
+    chart,
+    concurrency,
+    gathering,
+    host,
+    models,
+    peers,
+    pipelines,
+    planning,
+    schedules,
+    single_file,
+    start_up,
+    streaming,
+)
 from benchmarks.common import BIN, ROOT, Figures, timed
 from diffusion_api.spec import Accelerator
+from diffusion_worker.offload.simulator import BlockCost
 from diffusion_worker.platforms.base import Platform, Stream
 from diffusion_worker.platforms.emulated import CallerStream, Emulated
 
 _NO_CLUSTER = 69
+_ON_ONE_CORE = ("emulated_streaming", "residency", "shared_blocks", "overhead")
 
 
 def validate() -> Iterator[Figures]:
@@ -51,6 +69,43 @@ def residency() -> Iterator[Figures]:
     (ROOT / "out").mkdir(exist_ok=True)
     (ROOT / "out/step-time.svg").write_text(chart.step_time(rows))
     yield {f"step with {row['residentBlocks']} resident, ms": 1000 * row["stepSeconds"] for row in rows}
+
+
+def chosen_schedules() -> Iterator[Figures]:
+    for name in block_costs.MODELS:
+        yield schedules.against_the_best(name, block_costs.costs_of(name))
+
+
+def simulator() -> Iterator[Figures]:
+    """Each model's blocks at a thousandth of their size, with half a second of compute in a step."""
+    for name in block_costs.MODELS:
+        blocks = [BlockCost(size // 1000, seconds / 2) for size, seconds in block_costs.costs_of(name)]
+        model, size = schedules.StandIn(blocks), sum(block.size for block in blocks)
+        for ratio in (0.5, 1.25, 3):
+            (row,) = schedules.against_a_device(model, [{}], Emulated(link_rate=2 * size / ratio), 12)
+            yield {
+                f"{name} at {ratio}: even spread, measured / simulated": row["evenOverSimulated"],
+                f"{name} at {ratio}: chosen, measured / simulated": row["chosenOverSimulated"],
+                f"{name} at {ratio}: chosen / even spread, measured": row["chosenSeconds"]
+                / row["evenSeconds"],
+            }
+
+
+def shared_blocks() -> Iterator[Figures]:
+    requests = concurrency.unlike_requests(256)
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = pipelines.save_flux(Path(scratch), models.CPU)
+        compute = concurrency.compute_seconds(folder, Emulated(), requests)
+        size = sum(file.stat().st_size for file in folder.glob("transformer/*.safetensors"))
+        yield concurrency.measure(folder, Emulated(link_rate=size / (4 * compute)), requests, compute)
+
+
+def time_to_ready() -> Iterator[Figures]:
+    (ROOT / "out").mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=ROOT / "out") as scratch:  # /tmp may be a tmpfs.
+        folder = pipelines.save_flux(Path(scratch), models.SEVERAL_GB)
+        yield from start_up.reading_rates(folder, Emulated(), rounds=3)
+        yield from start_up.first_images(folder, "emulated", 2 * 2**30, rounds=3)
 
 
 class _Threadless(Emulated):
@@ -132,6 +187,10 @@ BENCHMARKS: dict[str, Callable[[], Iterator[Figures]]] = {
     for benchmark in (
         emulated_streaming,
         residency,
+        chosen_schedules,
+        simulator,
+        shared_blocks,
+        time_to_ready,
         overhead,
         allgather,
         host_memory,
@@ -151,6 +210,6 @@ if __name__ == "__main__":
     for name in sys.argv[1:] or BENCHMARKS:
         print(f"\n{name}", flush=True)
         # One core computes, and the other does the emulated device's copies.
-        torch.set_num_threads(1 if name in ("emulated_streaming", "residency", "overhead") else threads)
+        torch.set_num_threads(1 if name in _ON_ONE_CORE else threads)
         for figures in BENCHMARKS[name]():
             print("\n".join(f"  {label:70} {value:9.3f}" for label, value in figures.items()), flush=True)

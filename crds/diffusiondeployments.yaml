@@ -114,6 +114,10 @@ spec:
                     type: string
                     description: Which weight files to read, such as fp16. Components without it use their plain
                       files.
+                  vaeTiling:
+                    description: 'Have the VAE work on one image and one tile at a time. This takes far less device
+                      memory, and changes large images slightly. Default: false.'
+                    type: boolean
                   tokenSecretRef:
                     properties:
                       name:
@@ -630,6 +634,12 @@ spec:
                         type: integer
                     type: object
                     description: Where video jobs are kept, and for how long.
+                  maxConcurrentRequests:
+                    description: 'Requests that run on one rank at a time. They share each copy of a streamed block,
+                      which raises throughput where PCIe is the bottleneck. Default: 1.'
+                    maximum: 16
+                    minimum: 1
+                    type: integer
                   queueSize:
                     description: 'Requests that may wait. Further ones get 429. Default: 16.'
                     maximum: 4096
@@ -899,6 +909,23 @@ spec:
                 is above 1: each rank tunes its own kernels, so they could disagree on what to skip. Use mag_cache,
                 or compile: false.'
               fieldPath: .compile
+            - rule: '!(self.?serving.?maxConcurrentRequests.orValue(1) > 1 && !(has(self.offload) ? self.offload.mode
+                == ''layer'' && ''dit'' in self.offload.components : (self.?legacyOffload.?enableDistributedLayerwiseOffload.orValue(false)
+                ? ''distributed'' : self.?legacyOffload.?enableLayerwiseOffload.orValue(false) ? ''layer'' : self.?legacyOffload.?enableCpuOffload.orValue(false)
+                ? ''module'' : ''none'') in [''layer'', ''distributed'']))'
+              message: 'ConcurrencyNeedsStreaming: serving.maxConcurrentRequests above 1 lets requests share the
+                copies of streamed blocks, and this spec does not stream the DiT. Use offload.mode: layer with dit
+                among its components, or maxConcurrentRequests: 1.'
+              fieldPath: .serving.maxConcurrentRequests
+            - rule: '!(self.?serving.?maxConcurrentRequests.orValue(1) > 1 && (self.?parallel.?tensorParallelSize.orValue(1)
+                > 1 || (self.?parallel.?dataParallelSize.orValue(1) > 1 && (self.?parallel.?useHsdp.orValue(false)
+                || (has(self.offload) ? self.?offload.?layerOptions.?dit.?weightTransfer.orValue('''') == ''allgather''
+                || self.?offload.?layerOptions.?text_encoder.?weightTransfer.orValue('''') == ''allgather'' : self.?legacyOffload.?enableDistributedLayerwiseOffload.orValue(false)
+                && self.?legacyOffload.?dloUseAllgather.orValue(true))))))'
+              message: 'ConcurrencyCollectiveConflict: serving.maxConcurrentRequests above 1 cannot be used with
+                AllGather, useHsdp or tensor parallelism: the ranks would reach their collectives in different orders.
+                Use rank-local transfer with dataParallelSize alone, or maxConcurrentRequests: 1.'
+              fieldPath: .serving.maxConcurrentRequests
             - rule: '!(self.?fallbackPolicy.orValue('''') == ''Fail'' && (has(self.offload) || (self.?legacyOffload.?enableDistributedLayerwiseOffload.orValue(false)
                 ? ''distributed'' : self.?legacyOffload.?enableLayerwiseOffload.orValue(false) ? ''layer'' : self.?legacyOffload.?enableCpuOffload.orValue(false)
                 ? ''module'' : ''none'') != ''none'') && (self.?quantization.orValue(''none'') != ''none'' || self.?parallel.?useHsdp.orValue(false)

@@ -16,6 +16,7 @@ SLOW_MODULES = {
     "test_combinations",
     "test_compile",
     "test_composition",
+    "test_concurrent_requests",
     "test_edit_sizes",
     "test_entry_points",
     "test_families_served",

@@ -89,6 +89,25 @@ FURTHER_CASES = [
     _case(None, parallel=_SPLIT, offload=GATHER),
     _case("TensorParallelConflict", parallel=_SPLIT, compile=True, cache={"backend": "cache_dit"}),
     _case(None, parallel=_SPLIT, compile=True, cache={"backend": "mag_cache"}),
+    *(
+        _case(reason, serving={"maxConcurrentRequests": 4}, **fields)
+        for reason, fields in (
+            (
+                None,
+                {"offload": LAYER, "parallel": _TWO, "cache": {"backend": "first_block"}, "compile": True},
+            ),
+            (None, {"offload": GATHER}),
+            (None, {"legacyOffload": {"enableLayerwiseOffload": True}}),
+            ("ConcurrencyNeedsStreaming", {}),
+            ("ConcurrencyNeedsStreaming", {"offload": LAYER | {"mode": "module"}}),
+            ("ConcurrencyNeedsStreaming", {"offload": LAYER | {"components": ["text_encoder"]}}),
+            ("ConcurrencyNeedsStreaming", {"legacyOffload": {"enableCpuOffload": True}}),
+            ("ConcurrencyCollectiveConflict", {"offload": GATHER, "parallel": _TWO}),
+            ("ConcurrencyCollectiveConflict", {"legacyOffload": _DLO, "parallel": _TWO}),
+            ("ConcurrencyCollectiveConflict", {"offload": LAYER, "parallel": _HSDP | _TWO}),
+            ("ConcurrencyCollectiveConflict", {"offload": LAYER, "parallel": _SPLIT}),
+        )
+    ),
     _case("HsdpConflict", parallel=_HSDP | _TWO, quantization="fp8"),
     _case("HsdpConflict", parallel=_HSDP | _TWO, offload=LAYER | {"mode": "module"}),
     _case("HsdpConflict", parallel=_HSDP | _TWO, legacyOffload={"enableCpuOffload": True}),

@@ -95,6 +95,20 @@ class Reason(StrEnum):
         "legacyOffload.dloUseAllgather): the weights would be sharded twice.",
         "Use weightTransfer: rank-local (or dloUseAllgather: false), or useHsdp: false.",
     )
+    CONCURRENCY_NEEDS_STREAMING = (
+        "ConcurrencyNeedsStreaming",
+        Kind.REFUSAL,
+        "serving.maxConcurrentRequests above 1 lets requests share the copies of streamed blocks, and this "
+        "spec does not stream the DiT.",
+        "Use offload.mode: layer with dit among its components, or maxConcurrentRequests: 1.",
+    )
+    CONCURRENCY_COLLECTIVE_CONFLICT = (
+        "ConcurrencyCollectiveConflict",
+        Kind.REFUSAL,
+        "serving.maxConcurrentRequests above 1 cannot be used with AllGather, useHsdp or tensor parallelism: "
+        "the ranks would reach their collectives in different orders.",
+        "Use rank-local transfer with dataParallelSize alone, or maxConcurrentRequests: 1.",
+    )
     HSDP_CACHE_CONFLICT = (
         "HsdpCacheConflict",
         Kind.REFUSAL,
@@ -278,12 +292,18 @@ class Reason(StrEnum):
         "The cache cannot work on this model, so it is served without.",
         "Choose another cache.backend or supply the option named, or turn the cache off.",
     )
+    VAE_TILING_UNSUPPORTED = (
+        "VaeTilingUnsupported",
+        Kind.FALLBACK,
+        "model.vaeTiling is set, and the pipeline has no VAE that can work in tiles.",
+        "Remove model.vaeTiling.",
+    )
     VAE_TILED = (
         "VaeTiled",
         Kind.FALLBACK,
         "The largest request fits the memory budget only if the VAE works in tiles, which changes large "
         "pictures slightly.",
-        "Raise accelerator.memoryBudget, or lower serving.limits.",
+        "Raise accelerator.memoryBudget, lower serving.limits, or accept it with model.vaeTiling: true.",
     )
     MEMORY_BUDGET_ABOVE_DEVICE = (
         "MemoryBudgetAboveDevice",

@@ -129,6 +129,11 @@ class Report(Record):
     cached_passes: Annotated[Count, Counter("Calls of a DiT that skipped blocks.")] = 0
     prompt_cache_hits: Annotated[Count, Counter("Prompts that were not encoded again.")] = 0
     compilations: Annotated[Count, Counter("Graphs that the ranks have compiled.")] = 0
+    reruns: Annotated[
+        Count, Counter("Requests that ran out of memory beside others, and ran again alone.")
+    ] = 0
+    # How long each stage of the start has taken. The supervisor fills this in.
+    stage_seconds: dict[Code, Seconds] | None = Field(None, max_length=MAX_ENTRIES)
     ranks: Count = 1
     budget: BudgetReport | None = None
     error: Finding | None = None
@@ -158,8 +163,8 @@ class Report(Record):
             cut: dict[str, object]
             if report.components:
                 cut = {"components": []}
-            elif report.budget:
-                cut = {"budget": None}
+            elif report.budget or report.stage_seconds:
+                cut = {"budget": None, "stage_seconds": None}
             elif report.fallback_reasons:
                 cut = {"fallback_reasons": report.fallback_reasons[:-1]}
             elif report.device or report.pipeline or report.revision:

@@ -75,6 +75,8 @@ _TENSOR_PARALLEL = _get("parallel.tensorParallelSize", "1") + " > 1"
 _QUANTISED = _get("quantization", _NONE) + " != 'none'"
 _HSDP = _get("parallel.useHsdp", "false")
 _CACHED = _get("cache.backend", _NONE) + " != 'none'"
+_CONCURRENCY = "serving.maxConcurrentRequests"
+_CONCURRENT = _get(_CONCURRENCY, "1") + " > 1"
 _TYPE = _get("accelerator.type", "'cuda'")
 _DIT_OPTIONS, _ENCODER_OPTIONS = _has("offload.layerOptions.dit"), _has("offload.layerOptions.text_encoder")
 
@@ -104,6 +106,16 @@ def _residents_gather(spec: WorkerSpec, policy: Policy) -> bool:
     legacy = spec.legacy_offload
     compact = policy.resident_layers > 0 and "dit" in policy.allgather
     return compact or (legacy.dlo_resident_layers > 0 and legacy.dlo_use_allgather)
+
+
+def _streams_the_dit(policy: Policy) -> bool:
+    return "dit" in policy.components and policy.strategy != "model_level"
+
+
+def _has_collectives(spec: WorkerSpec, policy: Policy) -> bool:
+    parallel = spec.parallel
+    gathers = parallel.data_parallel_size > 1 and bool(policy.allgather)
+    return gathers or parallel.sharded or parallel.tensor_parallel_size > 1
 
 
 def _always_falls_back(spec: WorkerSpec) -> bool:
@@ -305,6 +317,19 @@ RULES = (
         "compile cannot be used with first_block or cache_dit when parallel.tensorParallelSize is above 1: "
         "each rank tunes its own kernels, so they could disagree on what to skip. Use mag_cache, or compile: "
         "false.",
+    ),
+    Rule(
+        Reason.CONCURRENCY_NEEDS_STREAMING,
+        _CONCURRENCY,
+        f"{_CONCURRENT} && !(has(self.offload) ? self.offload.mode == 'layer' && 'dit' in "
+        f"self.offload.components : {_LEGACY_STRATEGY} in ['layer', 'distributed'])",
+        lambda spec, policy: spec.serving.max_concurrent_requests > 1 and not _streams_the_dit(policy),
+    ),
+    Rule(
+        Reason.CONCURRENCY_COLLECTIVE_CONFLICT,
+        _CONCURRENCY,
+        f"{_CONCURRENT} && ({_TENSOR_PARALLEL} || ({_DATA_PARALLEL} && ({_HSDP} || {_GATHERS})))",
+        lambda spec, policy: spec.serving.max_concurrent_requests > 1 and _has_collectives(spec, policy),
     ),
     Rule(
         Reason.FALLBACK_CERTAIN,

@@ -143,6 +143,11 @@ class Model(Section):
         pattern="^[A-Za-z0-9_]+$",
         description="Which weight files to read, such as fp16. Components without it use their plain files.",
     )
+    vae_tiling: bool = Field(
+        False,
+        description="Have the VAE work on one image and one tile at a time. This takes far less device "
+        "memory, and changes large images slightly.",
+    )
     token_secret_ref: SecretKeyRef | None = Field(None, description="A Hub token, for hf:// models.")
     credentials_secret_ref: LocalObjectRef | None = Field(
         None,
@@ -465,6 +470,13 @@ class Serving(Section):
     limits: Limits = Field(Limits(), description="Requests past these are refused before any device work.")
     warmup: Warmup = Field(Warmup(), description="The trial run that a worker makes before it is ready.")
     job_store: JobStore = Field(JobStore(), description="Where video jobs are kept, and for how long.")
+    max_concurrent_requests: int = Field(
+        1,
+        ge=1,
+        le=16,
+        description="Requests that run on one rank at a time. They share each copy of a streamed block, "
+        "which raises throughput where PCIe is the bottleneck.",
+    )
     queue_size: int = Field(16, ge=0, le=4096, description="Requests that may wait. Further ones get 429.")
     request_timeout_seconds: int = Field(
         1800,

@@ -4,6 +4,7 @@ import json
 import os
 import sys
 import tempfile
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -37,6 +38,13 @@ def _parse_bytes(text: str) -> int:
     raise typer.BadParameter(f"{text!r} is no quantity above 0. Write 24Gi or 25G, say.")
 
 
+def _parse_seconds(text: str) -> float:
+    with suppress(ValueError):
+        if 1e-6 <= (seconds := float(text)) <= 1e6:
+            return seconds
+    raise typer.BadParameter(f"{text!r} is no number of seconds above 0. Write 0.25, say.")
+
+
 def plan(
     file: Annotated[str, typer.Option("--filename", "-f", help="A manifest, or - for standard input.")],
     name: Annotated[str | None, typer.Option(help="Which resource, if the file has several.")] = None,
@@ -48,6 +56,14 @@ def plan(
         int | None,
         typer.Option(
             parser=_parse_bytes, metavar="RATE", help=f"Bytes a second to the GPU. Default: {_PCIE_4}."
+        ),
+    ] = None,
+    compute_seconds: Annotated[
+        float | None,
+        typer.Option(
+            parser=_parse_seconds,
+            metavar="SECONDS",
+            help="One call of the DiT with all weights on the GPU. Shows step time against device memory.",
         ),
     ] = None,
     model: Annotated[
@@ -65,11 +81,15 @@ def plan(
             fields["model"]["uri"] = model if "://" in model else _file_uri(Path(model))
             spec = validate_spec(fields, Spec).require()
         rate = link_rate or int(quantity(spec.accelerator.link_rate or 0)) or _parse_bytes(_PCIE_4)
-        report: dict[str, Any] = {"name": name} | _plan_report(spec, claims_dir, rate, gpu_memory)
+        report = {"name": name, **_plan_report(spec, claims_dir, rate, gpu_memory, compute_seconds)}
     except Failure as failure:
         not_found = failure.reason is Reason.MODEL_NOT_FOUND
         pvc_hint = _pvc_hint(spec, failure) if spec and not_found else ""
         sys.exit(f"{failure} {failure.reason.hint}{pvc_hint}")
+    if compute_seconds and not report["stepTimes"]:
+        typer.echo(
+            "--compute-seconds applies only to a DiT that is streamed with rank-local copies.", err=True
+        )
     typer.echo(json.dumps(report, indent=2) if output == "json" else "\n".join(_report_lines(report)))
     if report["error"] or (report["recommendation"] and not report["recommendation"]["fits"]):
         raise typer.Exit(1)
@@ -89,10 +109,12 @@ def _pvc_hint(spec: Spec, failure: Failure) -> str:
     return f" Outside the cluster, pass --claims-dir{or_model}."
 
 
-def _plan_report(spec: Spec, claims_dir: Path, link_rate: int, gpu_memory: int | None) -> dict[str, Any]:
+def _plan_report(
+    spec: Spec, claims_dir: Path, link_rate: int, gpu_memory: int | None, compute_seconds: float | None
+) -> dict[str, Any]:
     os.environ["USE_HUB_KERNELS"] = "0"
     with needing_extra("worker", "torch", "diffusers"):
-        from diffusion_worker.compat.optional_imports import importing, prepare_libraries
+        from diffusion_worker.compat.optional_imports import importing, optional_packages, prepare_libraries
         from diffusion_worker.sources import model_files
         from diffusion_worker.sources.base import Folders
     with tempfile.TemporaryDirectory() as scratch, importing():
@@ -103,11 +125,12 @@ def _plan_report(spec: Spec, claims_dir: Path, link_rate: int, gpu_memory: int |
             files = replace(files, loras=loras)
         except Failure as failure:
             missing_lora = failure
-        prepare_libraries(files.folders, spec.quantization)
+        prepare_libraries(optional_packages(files.folders, spec.quantization))
         # This import is slow, so it waits until the model has been found.
         from diffusion_worker.planner.plan_report import make_report
 
-        return make_report(spec, files, link_rate, gpu_memory, missing_lora).model_dump(mode="json")
+        report = make_report(spec, files, link_rate, gpu_memory, missing_lora, compute_seconds)
+        return report.model_dump(mode="json")
 
 
 def _reachable_loras(spec: Spec, claims_dir: Path) -> list[Lora]:
@@ -139,6 +162,7 @@ def _report_lines(report: dict[str, Any]) -> list[str]:
         f"\nDevice:  {size(report['deviceBytes'])} of weights{per_rank} (ring: {size(report['ringBytes'])})",
         f"Host:    {size(report['hostBytes'])} that cannot be reclaimed",
         f"A step:  {_step_text(report, report['linkRate'])}",
+        *(_step_time_lines(report["stepTimes"]) if report["stepTimes"] else []),
         "\nFallbacks:" if report["fallbackReasons"] else "\nFallbacks: none foreseen",
         *(line for finding in report["fallbackReasons"] for line in finding_lines(finding)),
         *(["\nA worker would not start:", *finding_lines(report["error"])] if report["error"] else []),
@@ -153,6 +177,23 @@ def _step_text(figures: dict[str, Any], rate: int) -> str:
         return "streams nothing"
     floor = f"at least {figures['stepFloorSeconds']:.3g} s at {rate / 1e9:.3g} GB/s"
     return f"streams {size(figures['stepBytes'])} per DiT call: {floor}"
+
+
+def _step_time_lines(times: dict[str, Any]) -> list[str]:
+    rows = [
+        (
+            size(row["deviceBytes"]),
+            str(row["residentBlocks"]),
+            str(row["slots"]),
+            f"{row['stepSeconds']:.3g} s",
+        )
+        for row in times["withBudget"]
+    ]
+    return [
+        f"\nA call of the DiT is expected to take {times['planned']['stepSeconds']:.3g} s. If "
+        "accelerator.memoryBudget chooses the resident blocks:\n",
+        *table(("DEVICE WEIGHTS", "RESIDENT", "SLOTS", "STEP"), rows),
+    ]
 
 
 def _recommendation_lines(best: dict[str, Any], rate: int) -> list[str]:

@@ -16,8 +16,8 @@ REAL = {
     "plain": ("vllm serve Qwen/Qwen-Image --omni --port 8091", {}, []),
     "tiling": (
         "vllm serve Qwen/Qwen-Image --omni --port 8091 --vae-use-slicing --vae-use-tiling",
-        {},
-        ["--vae-use-slicing", "--vae-use-tiling"],
+        {"model": {"vaeTiling": True}},
+        [],
     ),
     "batching": (
         "vllm serve Qwen/Qwen-Image --omni --step-execution --max-num-seqs 8",
@@ -32,8 +32,8 @@ REAL = {
     "hsdp over a split request": (
         f"CUDA_VISIBLE_DEVICES=0,1,2,3,4,5,6,7 vllm serve --omni {WAN} --use-hsdp --usp 4 --cfg 2 "
         "--vae-patch-parallel-size 8 --vae-use-tiling",
-        {"parallel": {"useHsdp": True, "dataParallelSize": 8}},
-        ["--usp 4 with --cfg-parallel-size 2", "--vae-patch-parallel-size", "--vae-use-tiling"],
+        {"parallel": {"useHsdp": True, "dataParallelSize": 8}, "model": {"vaeTiling": True}},
+        ["--usp 4 with --cfg-parallel-size 2", "--vae-patch-parallel-size"],
     ),
     "a split request": (f"vllm serve {WAN} --omni --usp 4 --log-stats", {}, ["--usp 4"]),
     "allgather over a split request": (

@@ -88,7 +88,7 @@ class Rank:
             asyncio.get_running_loop().call_soon(self.finish)
 
     def step(self, progress):
-        self._supervisor._scheduler.record_progress(0, progress)
+        self._supervisor._scheduler.record_progress(self.running.request_id, progress)
 
     def finish(self, error=None, warnings=()):
         run, self.running = self.running, None

@@ -2,6 +2,10 @@
 
 import copy
 import random
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, nullcontext
 from dataclasses import dataclass
 
 import pytest
@@ -9,6 +13,8 @@ import torch
 from torch import nn
 
 from diffusion_worker.offload.block_discovery import find_blocks
+from diffusion_worker.offload.buckets import SLOTS
+from diffusion_worker.offload.interleaver import Interleaver
 from diffusion_worker.offload.manager import OffloadManager
 from diffusion_worker.offload.placement import Placement, spread
 
@@ -74,6 +80,8 @@ class Scenario:
     shapes: dict  # A model's name: its stacks, mode and resident blocks.
     pinned_share: float
     requests: list  # Each a list of (model's name, calls).
+    # After the first request: how many blocks are resident, and how many slots the ring has.
+    settled: tuple | None = None
 
 
 def scenario(seed):
@@ -96,37 +104,86 @@ def scenario(seed):
             (name, calls(sum(shapes[name][0]))) for name in rng.choices(list(shapes), k=rng.randint(1, 3))
         ]
 
-    return Scenario(shapes, rng.choice([0, 0.5, 1]), [request() for _ in range(3)])
+    script = Scenario(shapes, rng.choice([0, 0.5, 1]), [request() for _ in range(3)])
+    script.settled = rng.choice([None, (rng.randint(0, 8), rng.randint(2, 5))])
+    return script
 
 
-def play(scenario, platform, width=8, rows=2, tolerated=()):
-    """Every request must give what the plain models give, whatever the requests before it did."""
+class Lane:
+    """One lane's models, and plain ones to compare them with."""
+
+    def __init__(self, nets, device):
+        self.nets, self.pairs = nets, []
+        self._plain = {name: copy.deepcopy(net).to(device) for name, net in nets.items()}
+
+    def run(self, request, x, tolerated):
+        for name, calls in request:
+            net, plain = self.nets[name], self._plain[name]
+            if any(kind == "fail" for kind, _ in calls):
+                for each in (net, plain):
+                    with pytest.raises(Boom):
+                        each(x, calls)
+                return
+            try:
+                self.pairs.append((net(x, calls), plain(x, calls)))
+            except tolerated:
+                for ours, theirs in zip(net.buffers(), plain.buffers(), strict=True):
+                    ours.copy_(theirs)
+
+
+def wait_for_lanes(interleaver, count):
+    """Call this from within a turn, to make sure that requests really overlap."""
+    deadline = time.monotonic() + 60
+    while len(interleaver._active) < count:
+        assert time.monotonic() < deadline, "the other lanes never began"
+        time.sleep(0.001)
+
+
+def play(scenario, platform, width=8, rows=2, tolerated=(), lanes=1, each_thread=nullcontext):
+    """Every request must give what the plain models give, whatever those before it and beside it do."""
     torch.manual_seed(0)
     nets = {name: Net(stacks, width) for name, (stacks, _, _) in scenario.shapes.items()}
-    plain = {name: copy.deepcopy(net).to(platform.device) for name, net in nets.items()}
+    weights = {id(weight): weight for net in nets.values() for weight in net.parameters()}
+    copies = [copy.deepcopy(nets, dict(weights)) for _ in range(1, lanes)]
+    players = [Lane(own, platform.device) for own in (nets, *copies)]
     placements = [place(name, nets[name], *shape[1:]) for name, shape in scenario.shapes.items()]
-    total = sum(p.nbytes for net in nets.values() for p in net.parameters())
-    share = scenario.pinned_share
+    share, interleaver = scenario.pinned_share, Interleaver(lanes)
     manager = OffloadManager(
-        nets, placements, platform, pin=share > 0, pin_budget=None if share == 1 else int(total * share)
+        nets,
+        placements,
+        platform,
+        pin=share > 0,
+        pin_budget=None if share == 1 else int(sum(weight.nbytes for weight in weights.values()) * share),
+        pin_later=bool(scenario.settled),
+        copies=copies,
+        interleaver=interleaver,
     )
-    x, pairs = torch.rand(rows, width, device=platform.device), []
-    try:
-        for request in scenario.requests:
-            for name, calls in request:
-                if any(kind == "fail" for kind, _ in calls):
-                    for net in (nets[name], plain[name]):
-                        with pytest.raises(Boom):
-                            net(x, calls)
-                    break
-                try:
-                    pairs.append((nets[name](x, calls), plain[name](x, calls)))
-                except tolerated:
-                    for ours, theirs in zip(nets[name].buffers(), plain[name].buffers(), strict=True):
-                        ours.copy_(theirs)
-            manager.finish()
-    finally:
-        manager.close()
-    for ours, theirs in pairs:  # Only now, so that on a GPU the host runs far ahead of the device.
+    x = torch.rand(rows, width, device=platform.device)
+
+    def run(lane, requests, company=1):
+        with each_thread(), torch.no_grad():
+            for number, request in enumerate(requests):
+                with interleaver.turn(lane):
+                    if (lane, number) == (0, 0) and company > 1:
+                        begun.set()
+                        wait_for_lanes(interleaver, company)
+                    players[lane].run(request, x * (lane + 1), tolerated)
+                    manager.finish()
+
+    def run_beside(lane):
+        begun.wait()
+        run(lane, scenario.requests[lane:] + scenario.requests[:lane])
+
+    begun = threading.Event()
+    with closing(manager), ThreadPoolExecutor(lanes, initializer=platform.enter_thread) as threads:
+        run(0, scenario.requests[:1])
+        count, slots = scenario.settled or (0, SLOTS)
+        more = [p if p.resident or p.mode != "streamed" else p.with_resident(count) for p in placements]
+        manager.settle(more, slots)
+        others = threads.map(run_beside, range(1, lanes))
+        run(0, scenario.requests[1:], lanes)
+        list(others)
+    # Only now, so that on a GPU the host runs far ahead of the device.
+    for ours, theirs in (pair for player in players for pair in player.pairs):
         torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-4)
     return manager

@@ -1,6 +1,7 @@
 """A memory budget is kept, spent on resident blocks, or refused with the least that works."""
 
 import re
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from diffusion_api import config
 from diffusion_api.fields import quantity
 from diffusion_api.reasons import Failure
 from diffusion_api.spec import Accelerator
+from diffusion_worker.loader import loading
 from diffusion_worker.platforms.emulated_memory import CountedMemory
 from diffusion_worker.platforms.registry import open_platform
 from diffusion_worker.protocol import RequestError, RequestParams
@@ -80,7 +82,7 @@ def test_on_the_device_the_budget_holds_and_spare_room_keeps_blocks(saved, accel
     open_platform(Accelerator(type=accelerator)).memory().limit(None)
 
 
-def test_as_many_blocks_stay_as_fit_and_they_are_spread(tmp_path):
+def test_as_many_blocks_stay_as_fit_after_one_load(tmp_path, monkeypatch):
     def deep():
         pipeline = zoo.dit()
         pipeline.transformer = type(pipeline.transformer).from_config(
@@ -92,11 +94,14 @@ def test_as_many_blocks_stay_as_fit_and_they_are_spread(tmp_path):
     reference, arguments = load_plain(tmp_path), zoo.FAMILIES["dit"].arguments
     block = sum(weight.nbytes for weight in reference.transformer.transformer_blocks[0].parameters())
     budget = least_for(tmp_path, fallbackPolicy="Fail") + int(3.5 * block)
+    monkeypatch.setattr(loading, "build_pipeline", builds := Mock(wraps=loading.build_pipeline))
     with started(tmp_path, **budgeted(budget)) as rank_worker:
         assert difference(generate(rank_worker, arguments), plain(reference, arguments)) <= 1e-4
-        blocks = rank_worker.runner.pipeline.transformer.transformer_blocks
-        assert [n for n, block in enumerate(blocks) if "forward" not in vars(block)] == [2, 6, 10]
-        assert component(rank_worker, "transformer").resident_blocks == 3
+        dit, slots = component(rank_worker, "transformer"), rank_worker.report().ring_bytes // block
+        assert (dit.resident_blocks, slots) in [(3, 3), (4, 2)]  # Which is faster depends on the timings.
+        assert dit.resident_bytes == dit.resident_blocks * block
+        assert dit.pinned_bytes == pytest.approx((12 - dit.resident_blocks) * block, rel=0.1)
+        assert builds.call_count == 1
         assert budget - block < rank_worker.report().budget.peak_bytes <= budget
 
 

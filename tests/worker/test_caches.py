@@ -98,7 +98,7 @@ def test_the_picture_is_that_of_plain_diffusers_with_the_same_cache(backend, con
 @pytest.mark.parametrize("backend", CACHES)
 def test_a_skipped_block_is_not_copied(backend, saved):
     with started(saved("flux"), cache=cache(backend), offload=BOTH) as rank_worker:
-        sent, copier = [], rank_worker.runner.offload.backends["streamed"]._copier
+        sent, copier = [], rank_worker.runner.offload.layerwise._context.shared_copier
         copier.send = lambda copies, events, send=copier.send: (sent.append(copies), send(copies, events))
         generate(rank_worker, PICTURE | {"num_inference_steps": 20})
         whole, encoders = 20 - rank_worker.report().cached_passes, 2 * zoo.LAYERS
@@ -172,8 +172,8 @@ def test_a_repeated_prompt_runs_no_encoder(family, saved):
 
 def test_the_prompt_cache_is_bounded_and_keeps_adapters_apart(monkeypatch):
     monkeypatch.setattr(prompt_cache, "MAX_BYTES", 12_000)
-    kept, calls = prompt_cache.PromptCache(), []
-    encode = kept.around(lambda text: (calls.append(text), torch.zeros(1000))[1])
+    kept, calls = prompt_cache.PromptCache(prompt_cache.Embeddings(), []), []
+    encode = kept.around(object, lambda text: (calls.append(text), torch.zeros(1000))[1])
     for text in "abacab":
         assert not encode(text).add_(1).gt(1).any()
     kept.context = ("adapter", 1.0)

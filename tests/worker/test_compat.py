@@ -19,6 +19,7 @@ ALWAYS = [
     "torch._C:_disabled_torch_function_impl",
     "torch:Tensor._make_wrapper_subclass",
     "torch:Tensor._base",
+    "torch.autograd.profiler:_is_profiler_enabled",
     "torch:ops.aten.detach.default._schema",
     "torch:ops.aten._to_copy",
     "torch.nn:Module._apply",

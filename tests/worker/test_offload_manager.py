@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from diffusion_api.spec import Accelerator
-from diffusion_worker.offload.backends.layerwise import make_buckets
+from diffusion_worker.offload.buckets import make_buckets
 from diffusion_worker.offload.manager import OffloadManager
 from diffusion_worker.offload.placeholder import Placeholder
 from diffusion_worker.offload.placement import spread
@@ -36,7 +36,7 @@ def test_a_steady_step_allocates_nothing_and_never_blocks_the_host():
         assert platform.calls - before == {
             "copy": 4 * 5 - 1
         }  # The ring was full before, and is one short now.
-        assert before["allocate"] == 1
+        assert before["allocate"] == 2  # The ring, and all resident blocks together.
         assert manager.counters()["prefetch_misses"] == 0
         assert manager.stats["a"].streamed > streamed
 
@@ -139,14 +139,10 @@ def test_resident_blocks_are_spread(count, among, positions):
 
 
 @pytest.mark.parametrize(
-    ("sizes", "loads"),
-    [
-        ({"a.0": 5, "a.1": 5}, [["a.0"], ["a.1"]]),
-        ({"a.0": 5, "b.0": 2, "b.1": 2, "b.2": 2, "c.0": 1}, [["a.0"], ["b.0", "b.1"], ["b.2"], ["c.0"]]),
-    ],
+    ("sizes", "buckets"), [([5, 5], [[0], [1]]), ([5, 2, 2, 2, 1, 5], [[0], [1, 2], [3, 4], [5]])]
 )
-def test_small_neighbours_share_a_slot(sizes, loads):
-    assert make_buckets(sizes) == loads
+def test_small_neighbours_share_a_slot(sizes, buckets):
+    assert make_buckets(sizes) == buckets
 
 
 def test_the_emulated_link_is_no_faster_than_its_rate():

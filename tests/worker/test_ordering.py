@@ -5,12 +5,12 @@ import gc
 import inspect
 import re
 import time
+from functools import partial
 
 import pytest
-import torch
 
 from diffusion_api.spec import Accelerator
-from diffusion_worker.offload import copier
+from diffusion_worker.offload import copier, ring
 from diffusion_worker.offload.backends import layerwise, model_level
 from diffusion_worker.platforms import base
 from diffusion_worker.platforms.registry import open_platform
@@ -27,10 +27,10 @@ def small_chunks(monkeypatch):
     monkeypatch.setattr(base, "PIN_CHUNK", 1024)
 
 
-def prove(script, early, fail=()):
+def prove(script, early, fail=(), lanes=1):
     platform = Checked(early, fail)
-    with Operators(platform):
-        play(script, platform, tolerated=RuntimeError if fail else ())
+    tolerated, watching = RuntimeError if fail else (), partial(Operators, platform)
+    play(script, platform, tolerated=tolerated, lanes=lanes, each_thread=watching)
     time.sleep(0 if early else 0.01)  # For a thread that should no longer be there.
     gc.collect(1)
     assert platform.races == []
@@ -59,6 +59,12 @@ def test_generated_call_sequences(early, small_chunks):
 
 
 @pytest.mark.parametrize("early", [True, False], ids=["early", "late"])
+def test_generated_call_sequences_of_several_requests_at_once(early, small_chunks):
+    for seed in SEEDS[early::4]:
+        prove(scenario(seed), early, lanes=3)
+
+
+@pytest.mark.parametrize("early", [True, False], ids=["early", "late"])
 @pytest.mark.parametrize("pinned_share", [0, 0.5, 1])
 def test_passes_that_skip_stop_early_or_fail_in_any_block(early, pinned_share, small_chunks):
     failing = [passes for n in range(6) for passes in ([*in_order(n), ("fail", n)], in_order(6))]
@@ -76,8 +82,7 @@ def test_generated_call_sequences_on_the_platform_itself(accelerator):
     platform = open_platform(Accelerator(type=accelerator))
     size = {"width": 64} if platform.device.type == "cpu" else {"width": 1024, "rows": 4096}
     for seed in SEEDS:
-        with torch.no_grad():
-            play(scenario(seed), platform, **size)
+        play(scenario(seed), platform, lanes=1 if seed % 3 else 3, **size)
 
 
 WAITS = re.compile(r"\b(wait|record|synchronize|result|release|receive|drain|shutdown)\b")
@@ -96,7 +101,7 @@ def mutate(monkeypatch, module, owner, method, code):
     monkeypatch.setattr(owner_class, method, defined["make"](owner_class))
 
 
-def mutants(modules=(copier, layerwise, model_level)):
+def mutants(modules=(copier, ring, layerwise, model_level)):
     """Each method of the engine with one statement that waits, or that a wait relies on, taken out."""
     for module in modules:
         tree = ast.parse(inspect.getsource(module))
@@ -121,14 +126,16 @@ EXPECTED_WAITS = [
     "receive: self._consumer.wait(events.ready)",
     "receive: events.issuing.result()",
     "release: self._consumer.record(events.free)",
+    "drain: self._staging_thread.submit(lambda: None).result()",
     "drain: self._stream.synchronize()",
     "_issue: self._stream.wait(events.free)",
     "_issue: self._stream.record(events.ready)",
     "_stage: buffer.copied.synchronize()",
     "_stage: self._stream.record(buffer.copied)",
     "__init__: self._copier.release(slot.events)",
+    "leave: self._copier.release(slot.events)",
     "_wait_for: self._copier.receive(slot.events)",
-    "_leave: self._copier.release(slot.events)",
+    "close_ring: self._context.shared_copier.drain()",
     "_switch_to: self._copier.release(self._events)",
     "_switch_to: self._copier.receive(self._events)",
     "_switch_to: self._copier.drain()",

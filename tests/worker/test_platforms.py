@@ -157,7 +157,8 @@ def test_the_cuda_platform_drives_torchs_module_as_the_engine_needs(monkeypatch,
     platform.device = torch.device("cpu")
     with started(saved("flux"), platform=platform, offload=BOTH) as rank_worker:
         assert difference(generate(rank_worker), plain(load_plain(saved("flux")))) <= 1e-4
-        assert len(registered) == 3 + 3  # Three blocks, and then the staging buffers.
+        pinned = sum(part.pinned_bytes for part in rank_worker.report().components)
+        assert 0 < pinned < sum(registered.values())  # The staging buffers are registered too.
         assert min(rank_worker.report().link_seconds, rank_worker.report().stall_seconds) >= 0.002
         assert {(f.reason, "out of memory" in f.message) for f in rank_worker.report().fallback_reasons} == {
             ("PinningFailed", True)

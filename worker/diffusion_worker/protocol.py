@@ -16,6 +16,8 @@ Each rank has one connection to the supervisor. The messages come in this order:
       supervisor -> rank   CancelRequest   to the replica's first rank, if the caller stops waiting
       rank -> supervisor   RequestOutput   from every rank of the replica, even after a cancellation
 
+Up to `serving.maxConcurrentRequests` requests are under way on a replica, and their messages may interleave.
+
 A rank that fails sends a `Report` with an error, and the worker stops. If one of several ranks fails during
 start-up, it may send `RestartRanks` instead. The supervisor then replaces all ranks, and start-up begins
 again.
@@ -143,6 +145,10 @@ class RankConfig:
     spec: WorkerSpec
     rendezvous: str
     restart: RestartRanks | None = None
+    packages: frozenset[str] = (
+        frozenset()
+    )  # The optional packages to import: see `compat/optional_imports.py`.
+    compile_cache: Path | None = None  # A folder in which compiled graphs outlive the pod.
 
 
 @dataclass(frozen=True)
@@ -219,13 +225,16 @@ class RunRequest:
 
 @dataclass(frozen=True)
 class CancelRequest:
-    """Tells a rank to stop the current request at its next step."""
+    """Tells a rank to stop a request at its next step."""
+
+    request_id: str
 
 
 @dataclass(frozen=True)
 class StepStarted:
     """Says that a DiT is about to run."""
 
+    request_id: str
     seconds: float | None  # The time since the request's last step, if any.
     progress: float = 0  # The share of the request's steps that are done.
 

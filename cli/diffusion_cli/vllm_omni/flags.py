@@ -103,22 +103,17 @@ NOT_NEEDED = {
     "CUDA_VISIBLE_DEVICES": "Kubernetes chooses the GPUs.",
 }
 
-_TILING = (
-    "With accelerator.memoryBudget, a worker decodes in tiles and slices if its largest request does not fit "
-    "otherwise."
-)
 _NOT_READ = "Its settings are not read. Give those of the diffusion stage as flags."
 _ONE_GPU = "Each request runs its text encoders and its VAE on one GPU."
 
 # What to do without a flag that has no equal.
 ADVICE = {
-    "--vae-use-tiling": f"{_TILING} A request can send vae_use_tiling.",
-    "--vae-use-slicing": _TILING,
+    "--vae-use-slicing": "model.vaeTiling turns on slicing together with tiling.",
     "--boundary-ratio": "The model's own ratio applies, unless a request sends boundary_ratio.",
     "--trust-remote-code": "A worker runs only the classes of diffusers and transformers.",
     "--gpu-memory-utilization": "accelerator.memoryBudget sets a limit in bytes.",
     "--download-dir": "model.cacheClaimName keeps downloads in a PVC.",
-    "--max-num-seqs": "Each data-parallel rank runs one request at a time.",
+    "--max-num-seqs": "With a streamed DiT, serving.maxConcurrentRequests runs several requests at once.",
     "--stage-init-timeout": "rollout.startupTimeoutSeconds limits the whole start.",
     "--auxiliary-text-encoder": "Give its URI in model.components, under the encoder's name in the pipeline.",
     "--diffusion-load-format": "A worker always loads a diffusers pipeline.",

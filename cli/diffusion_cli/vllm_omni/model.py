@@ -29,6 +29,9 @@ def convert_model(line: CommandLine, result: Conversion) -> None:
     if pipeline := line.text("--model-class-name"):
         result.set("model.pipelineClass", pipeline)
         result.tell("--model-class-name", "becomes model.pipelineClass, which must be a class of diffusers.")
+    if line.switch("--vae-use-tiling"):
+        result.set("model.vaeTiling", True)
+        line.switch("--vae-use-slicing")  # vaeTiling slices too.
     if (shift := line.number("--flow-shift")) is not None:
         result.set("model.scheduler.config.flow_shift", shift)
         result.tell(

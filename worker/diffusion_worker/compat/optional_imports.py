@@ -5,7 +5,7 @@ import importlib
 import logging
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
@@ -31,8 +31,18 @@ def importing() -> Iterator[None]:
         gc.enable()
 
 
-def prepare_libraries(folders: Iterable[Path], quantization: str) -> None:
-    """Set the libraries up for the models in these folders. Call it before anything imports diffusers.
+def optional_packages(folders: Iterable[Path], quantization: str) -> frozenset[str]:
+    """The optional packages that the models in these folders need."""
+    configs = b"".join(_configs(folders)).lower()
+    needed = {
+        "bitsandbytes": re.search(rb'"bitsandbytes"|"load_in_[48]bit"', configs),
+        "torchao": quantization != "none" or b'"torchao"' in configs,
+    }
+    return frozenset(package for package, is_needed in needed.items() if is_needed)
+
+
+def prepare_libraries(packages: Collection[str]) -> None:
+    """Set the libraries up for a model that needs these packages. Call it before anything imports diffusers.
 
     diffusers, transformers and PEFT each import torchao and bitsandbytes if they are installed. That takes
     seconds, and logs warnings about kernels that do not load. They look for each only once, so the choice
@@ -40,12 +50,11 @@ def prepare_libraries(folders: Iterable[Path], quantization: str) -> None:
     """
     if "diffusers" in sys.modules:
         return
-    configs = b"".join(_configs(folders)).lower()
-    if re.search(rb'"bitsandbytes"|"load_in_[48]bit"', configs):
+    if "bitsandbytes" in packages:
         import_bitsandbytes()
     else:
         _hide("bitsandbytes")
-    if quantization != "none" or b'"torchao"' in configs:
+    if "torchao" in packages:
         with _without_warnings():  # They are about compiled kernels and old formats, and we use neither.
             importlib.import_module("diffusers.quantizers")
     else:

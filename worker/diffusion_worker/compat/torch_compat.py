@@ -5,6 +5,7 @@ worker that does not compile still starts.
 """
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Self
 
 import torch
@@ -21,6 +22,7 @@ TensorTable = dict[str, Any]
 CONVERT_METHOD = "_apply"
 # The operator behind `Tensor.to`.
 TO_COPY = torch.ops.aten._to_copy.default
+_NO_RANGE = nullcontext()
 
 
 class DatalessParameter(torch.Tensor):
@@ -65,6 +67,11 @@ def state_tables(module: nn.Module) -> Iterator[dict[Any, Any]]:
     """The dicts of a module's hooks, and those of its children and buffers if it has any."""
     yield from (module._forward_pre_hooks, module._forward_hooks)
     yield from filter(None, (module._modules, module._buffers))
+
+
+def profiler_range(name: str) -> AbstractContextManager[object]:
+    """A named range in torch's profiler. `record_function` alone would cost time even when none is on."""
+    return torch.profiler.record_function(name) if torch.autograd.profiler._is_profiler_enabled else _NO_RANGE
 
 
 def all_gather(output: torch.Tensor, own: torch.Tensor, group: Any) -> None:

@@ -1,10 +1,12 @@
 """Builds a pipeline that can run: loads the models, applies the spec's features, and enables offload."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 from diffusion_api.fields import quantity
@@ -12,6 +14,7 @@ from diffusion_api.policy import resolve
 from diffusion_api.reasons import Failure, Reason, describe
 from diffusion_api.spec import Model, WorkerSpec
 from diffusion_worker.distributed.parallel_state import ParallelState
+from diffusion_worker.engine.lanes import Lanes, LoadedPipeline, keeping_random_state
 from diffusion_worker.engine.runner import PipelineRunner
 from diffusion_worker.features import (
     attention,
@@ -25,7 +28,7 @@ from diffusion_worker.features import (
 from diffusion_worker.features.isolation import RequestIsolation
 from diffusion_worker.features.lora import LoraManager
 from diffusion_worker.features.lora_loading import LoraLoader
-from diffusion_worker.features.prompt_cache import PromptCache
+from diffusion_worker.features.prompt_cache import Embeddings, PromptCache
 from diffusion_worker.features.step_cache import StepCache
 from diffusion_worker.host.file_watch import FileWatch
 from diffusion_worker.host.pinning import Watchdog
@@ -33,7 +36,9 @@ from diffusion_worker.host.store import HostStore, content_hash, fingerprint
 from diffusion_worker.loader import loading, single_file_loading
 from diffusion_worker.loader.component import Component
 from diffusion_worker.loader.pipeline_info import PipelineInfo
+from diffusion_worker.offload.interleaver import Interleaver
 from diffusion_worker.offload.manager import OffloadManager
+from diffusion_worker.planner import residency
 from diffusion_worker.planner.memory_plan import MemoryPlan
 from diffusion_worker.platforms.base import Platform
 from diffusion_worker.platforms.errors import is_out_of_memory
@@ -52,8 +57,12 @@ class LoadConfig:
     plan: MemoryPlan
     store: HostStore | None
     use_step_cache: bool
-    tile_vae: bool = False
-    profiling: bool = False  # Only to measure memory: nothing is pinned or compiled, and no prompt is cached.
+    on_trial: bool = False  # A memory budget has yet to show whether it fits, and which blocks can stay.
+
+    @property
+    def can_settle(self) -> bool:
+        """Whether blocks can become resident after loading. FSDP2 must know as it shards them."""
+        return not self.plan.spec.parallel.sharded
 
 
 def open_store(
@@ -105,66 +114,107 @@ def assemble(
     watchdog: Watchdog,
     progress: Callable[[int], None],
     undo: ExitStack,
-) -> PipelineRunner:
-    info, plan, spec = config.info, config.plan, config.plan.spec
-
-    # First come the features that change weights.
+) -> Lanes:
+    plan, spec = config.plan, config.plan.spec
     with failing_as(Reason.LOAD_FAILED):
-        models = _load_models(config, progress)
-        pipeline = loading.build_pipeline(info, models)
-        dits = {p.name: models[p.name] for p in plan.placements if p.role == "dit"}
-        attention.set_backend(spec.attention_backend, dits)
-        loaded_loras = LoraLoader(pipeline, models, dits, spec.model.loras).load(config.files.loras)
-        blocks = []
-        for placement in (p for p in plan.placements if p.name in dits):
-            dit = dits[placement.name]
-            tensor_parallel.shard(placement.name, dit, parallel_state)
-            quantization.quantize(dit, placement.blocks, spec.quantization)
-            blocks += [dit.get_submodule(path) for path in placement.blocks] or [dit]
-        loras = LoraManager(loaded_loras, platform.upload)
+        first = _load(config, platform, parallel_state, progress)
+        copies = [first.light_copy(platform) for _ in range(1, spec.serving.max_concurrent_requests)]
+    loaded = [first, *copies]
 
-    # Then come those that wrap `forward`, in the order of `hooks.HookOrder`.
+    # These features wrap `forward`, in the order of `hooks.HookOrder`.
     with failing_as(Reason.BACKEND_FAILED):
-        if spec.compile and not config.profiling:
-            compilation.compile_blocks(blocks, undo)
-        cache = StepCache(spec.cache, dits, blocks, undo) if config.use_step_cache else None
+        caches = [_wrap_under_offload(config, each.models, undo) for each in loaded]
         offload = OffloadManager(
-            models,
+            first.models,
             plan.placements,
             platform,
-            pin=resolve(spec).pin_memory and not config.profiling,
+            pin=resolve(spec).pin_memory and (config.can_settle or not config.on_trial),
             pin_budget=plan.pin_cap,
+            slots=plan.slots,
+            pin_later=config.on_trial and config.can_settle and bool(residency.open_to_residents(plan)),
+            copies=[each.models for each in copies],
+            interleaver=Interleaver(len(loaded), partial(keeping_random_state, platform)),
             parallel_state=parallel_state,
             store=config.store,
             watchdog=watchdog,
         )
         undo.callback(offload.close)
-        watch = _watch_files(config, offload, undo)
-        if cache:
-            cache.attach(pipeline)
-        dtypes.bridge_dtypes(models, info.components, undo)
-        if config.tile_vae:
-            vae_tiling.enable(pipeline)
-
-        runner = PipelineRunner(pipeline, list(dits.values()), offload, platform, watch, undo)
-        if cache:
+        watch = FileWatch(_mapped_files(config, offload), config.store.mapped if config.store else ())
+        undo.callback(watch.close)
+        runners = []
+        for lane, (each, cache) in enumerate(zip(loaded, caches, strict=True)):
+            if cache:
+                cache.attach(each.pipeline)
+            dtypes.bridge_dtypes(each.models, config.info.components, undo)
+            dits = list(_dits(plan, each.models).values())
+            runners.append(
+                runner := PipelineRunner(each.pipeline, dits, offload, platform, watch, undo, lane)
+            )
             runner.cache = cache
-            runner.counter_sources.append(cache.counters)
-        if spec.cache.prompt_embeddings and not config.profiling:
-            runner.prompts = PromptCache(runner.truncation.cuts)
-            runner.counter_sources.append(runner.prompts.counters)
+        lanes = Lanes(runners, platform, undo)
+        _add_request_features(config, lanes, [each.loras for each in loaded], platform)
+        return lanes
+
+
+def settle(config: LoadConfig, lanes: Lanes) -> None:
+    """Give a warm pipeline its final ring and resident blocks, and pin what has waited for that."""
+    with failing_as(Reason.BACKEND_FAILED):
+        lanes.offload.settle(config.plan.placements, config.plan.slots)
+        lanes.runners[0].watch.keep_only(_mapped_files(config, lanes.offload))
+
+
+def _load(
+    config: LoadConfig, platform: Platform, parallel_state: ParallelState, progress: Callable[[int], None]
+) -> LoadedPipeline:
+    """Load the pipeline, and apply the features that change weights or settings."""
+    plan, spec = config.plan, config.plan.spec
+    models = _load_models(config, progress)
+    pipeline, dits = loading.build_pipeline(config.info, models), _dits(plan, models)
+    attention.set_backend(spec.attention_backend, dits)
+    loras = LoraLoader(pipeline, models, dits, spec.model.loras).load(config.files.loras)
+    for placement in (p for p in plan.placements if p.name in dits):
+        tensor_parallel.shard(placement.name, dits[placement.name], parallel_state)
+        quantization.quantize(dits[placement.name], placement.blocks, spec.quantization)
+    if spec.model.vae_tiling:
+        vae_tiling.enable(pipeline)
+    return LoadedPipeline(pipeline, models, LoraManager(loras, platform.upload))
+
+
+def _dits(plan: MemoryPlan, models: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        placement.name: models[placement.name] for placement in plan.placements if placement.role == "dit"
+    }
+
+
+def _wrap_under_offload(config: LoadConfig, models: Mapping[str, Any], undo: ExitStack) -> StepCache | None:
+    plan, spec = config.plan, config.plan.spec
+    dits, blocks = _dits(plan, models), []
+    for placement in (p for p in plan.placements if p.name in dits):
+        dit = dits[placement.name]
+        blocks += [dit.get_submodule(path) for path in placement.blocks] or [dit]
+    if spec.compile and (config.can_settle or not config.on_trial):
+        compilation.compile_blocks(blocks, undo)
+    return StepCache(spec.cache, dits, blocks, undo) if config.use_step_cache else None
+
+
+def _add_request_features(
+    config: LoadConfig, lanes: Lanes, loras: Sequence[LoraManager], platform: Platform
+) -> None:
+    """Give each runner the contexts in which its requests run, and collect what counts for the report."""
+    spec, embeddings = config.plan.spec, Embeddings()
+    graph_limit = compilation.GraphLimit() if spec.compile else None
+    lanes.counter_sources += [embeddings.counters, *([compilation.counters] if spec.compile else [])]
+    for runner, own_loras in zip(lanes.runners, loras, strict=True):
+        if runner.cache:
+            lanes.counter_sources.append(runner.cache.counters)
+        if spec.cache.prompt_embeddings:
+            runner.prompts = PromptCache(embeddings, runner.truncation.cuts)
         if config.files.loras:
-            runner.scopes.append(loras.around)
-            runner.largest_loras = loras.largest_stack(spec)
-            if spec.compile:
-                runner.scopes.append(compilation.GraphLimit().around)
-        runner.scopes.append(RequestIsolation().around)
-        runner.scopes.append(request_settings.around)
+            runner.scopes += [own_loras.around, *([graph_limit.around] if graph_limit else [])]
+            runner.largest_loras = own_loras.largest_stack(spec)
+        runner.scopes += [RequestIsolation().around, request_settings.around]
         if spec.accelerator.memory_budget is not None:
             runner.counting = platform.memory().counting
-        if spec.compile:
-            runner.counter_sources.append(compilation.counters)
-        return runner
 
 
 def _load_models(config: LoadConfig, progress: Callable[[int], None]) -> dict[str, Any]:
@@ -186,13 +236,10 @@ def _load_models(config: LoadConfig, progress: Callable[[int], None]) -> dict[st
     return models
 
 
-def _watch_files(config: LoadConfig, offload: OffloadManager, undo: ExitStack) -> FileWatch:
-    """Watch every file that the running model still reads weights from."""
+def _mapped_files(config: LoadConfig, offload: OffloadManager) -> list[Path]:
+    """Every file that the running model still reads weights from."""
     mapped = [component for component in config.info.components if offload.reads_checkpoint(component.name)]
-    paths = [path for component in mapped for path in component.checkpoint.paths]
-    watch = FileWatch(paths, config.store.mapped if config.store else ())
-    undo.callback(watch.close)
-    return watch
+    return [path for component in mapped for path in component.checkpoint.paths]
 
 
 @contextmanager

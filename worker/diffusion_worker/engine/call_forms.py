@@ -129,6 +129,13 @@ def sibling_forms(pipeline: Any, video: bool) -> Iterator[CallForm]:
             yield from [form for form in forms_of(sibling) if form.task == task][:1]
 
 
+def for_copy(forms: Mapping[Task, CallForm], pipeline: Any, copy: Any) -> dict[Task, CallForm]:
+    """The same forms, on a copy of their pipeline and on siblings of that copy."""
+    siblings = {form.pipeline for form in forms.values()} - {pipeline}
+    copies = {pipeline: copy} | {sibling: _build_sibling(type(sibling), copy) for sibling in siblings}
+    return {task: replace(form, pipeline=copies[form.pipeline]) for task, form in forms.items()}
+
+
 def _inputs(pipeline: Any) -> list[Input]:
     media = signature.media_inputs(type(pipeline))
     keys = {}

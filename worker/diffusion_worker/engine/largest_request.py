@@ -44,7 +44,10 @@ def run_largest_request(
             params = _demanding_params(
                 runner, task, capabilities, serving, Shape(size, frames, steps), images
             )
-            count, height, width = runner.run_unchecked(params).shape[:3]
+            try:
+                count, height, width = runner.run_unchecked(params).shape[:3]
+            finally:
+                runner.forget_trial()
             if len(runner.dits_run) == len(runner.dits):
                 break
         return count, Size(width, height)

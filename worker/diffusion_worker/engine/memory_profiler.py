@@ -6,13 +6,16 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from diffusion_api.fields import as_quantity, quantity
+from diffusion_api.policy import resolve
 from diffusion_api.reasons import Failure, Reason
 from diffusion_api.report import BudgetReport
 from diffusion_api.spec import WorkerSpec
 from diffusion_worker.distributed.parallel_state import ParallelState
+from diffusion_worker.engine.block_profiler import BlockProfiler
 from diffusion_worker.engine.largest_request import RequestSize, run_largest_request
 from diffusion_worker.engine.runner import PipelineRunner
 from diffusion_worker.planner.memory_plan import MemoryPlan
+from diffusion_worker.planner.residency import Timings
 from diffusion_worker.platforms.base import Platform
 from diffusion_worker.platforms.errors import is_out_of_memory
 from diffusion_worker.protocol import PipelineCapabilities
@@ -27,6 +30,7 @@ class MemoryProfile:
     need: int  # The smallest budget that works.
     activations: int
     largest: RequestSize
+    timings: Timings | None
 
 
 class MemoryProfiler:
@@ -83,16 +87,22 @@ class MemoryProfiler:
         """The profile of the rank that needs the most. It is None if any rank runs out of memory."""
         self.enforce()
         self._take_peak()
-        held, profile = self._memory.held(), None
+        held, profile, serving = self._memory.held(), None, self._spec.serving
+        blocks = BlockProfiler(runner.offload, self._platform)
         try:
-            largest = run_largest_request(runner, capabilities, self._spec.serving)
+            with blocks.watching():
+                largest = run_largest_request(runner, capabilities, serving)
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
         else:
-            activations = math.ceil(_MARGIN * (self._take_peak() - held))
+            # One lane runs at a time. Each of the others waits at a block, with what it holds there.
+            running, waiting = self._take_peak() - held, max(0, blocks.most_held - held)
+            activations = math.ceil(_MARGIN * (running + (serving.max_concurrent_requests - 1) * waiting))
             need = self._memory.context() + self._memory.slack + held + activations
-            profile = MemoryProfile(need, activations, largest)
+            profile = MemoryProfile(
+                need, activations, largest, blocks.timings(resolve(self._spec).pin_memory, running)
+            )
         self._platform.release_cached()
         self.enforce()
         return max(self._ranks.all_gather_object(profile), key=lambda each: each.need if each else math.inf)
@@ -118,6 +128,8 @@ class MemoryProfiler:
                 f"the least that works is {as_quantity(profile.need)}. {floor}, and the rest is for the "
                 f"largest request (pixels: {pixels}, frames: {frames}, pictures: {images})"
             )
+            if (lanes := self._spec.serving.max_concurrent_requests) > 1:
+                rest += f", {lanes} at a time as serving.maxConcurrentRequests says"
         elif self._lifted:
             rest = f"the largest request does not fit even the whole device. {floor}"
         else:

@@ -36,7 +36,7 @@ class Output:
 
     @property
     def is_finite(self) -> bool:
-        return bool(np.isfinite(self.pixels).all())
+        return all(np.isfinite(frame).all() for frame in self.pixels)
 
     @property
     def extent(self) -> dict[str, int]:
@@ -67,6 +67,8 @@ def read(result: Any, prepared: Mapping[str, Any]) -> Output:
 
 
 def _to_array(value: Any) -> NDArray[Any]:
+    if isinstance(value, list) and len(value) == 1 and isinstance(value[0], np.ndarray):
+        return value[0][None]  # `asarray` would copy it.
     return np.asarray(value.float().cpu() if isinstance(value, torch.Tensor) else value)
 
 
@@ -113,18 +115,17 @@ def to_uint8(pixels: NDArray[Any]) -> NDArray[np.uint8]:
     if not np.isfinite([low, high]).all():
         message = "The model's output is not finite. float16 may have overflowed: try model.dtype: bfloat16."
         raise RequestError(500, message, code="GenerationFailed")
-    if low < 0 or high > 1:
-        pixels = _in_range(pixels, low, high)
-    levels: NDArray[np.uint8] = (pixels * 255).round().astype(np.uint8)
+    are_normals = (low < 0 or high > 1) and all(map(_is_unit_vectors, pixels))
+    if not are_normals and (low < -_OVERSHOOT or high > 1 + _OVERSHOOT):  # They would wrap around as bytes.
+        message = f"The model's output runs from {low:.3g} to {high:.3g}, which an 8-bit image cannot hold."
+        raise RequestError(500, message, code="GenerationFailed")
+    # One frame at a time, since each float32 copy of a whole video would take about a gigabyte.
+    levels = np.empty(pixels.shape, np.uint8)
+    for frame, target in zip(pixels, levels, strict=True):
+        values = (frame + 1) / 2 if are_normals else frame  # This is how a normal map stores its vectors.
+        target[...] = (values.clip(0, 1) * 255).round()
     return levels
 
 
-def _in_range(pixels: NDArray[Any], low: float, high: float) -> NDArray[Any]:
-    """Bring the values into the range 0 to 1, or raise. Outside it they would wrap around as bytes."""
-    if pixels.shape[-1] == 3 and np.allclose(np.linalg.norm(pixels, axis=-1), 1, atol=0.05):
-        # Unit vectors are surface normals, and this is how a normal map stores them.
-        pixels = (pixels + 1) / 2
-    elif low < -_OVERSHOOT or high > 1 + _OVERSHOOT:
-        message = f"The model's output runs from {low:.3g} to {high:.3g}, which an 8-bit image cannot hold."
-        raise RequestError(500, message, code="GenerationFailed")
-    return pixels.clip(0, 1)
+def _is_unit_vectors(frame: NDArray[Any]) -> bool:
+    return frame.shape[-1] == 3 and np.allclose(np.linalg.norm(frame, axis=-1), 1, atol=0.05)

@@ -1,8 +1,8 @@
 """The rank process, which drives one device: `python -m diffusion_worker.engine.rank FD INDEX`.
 
-It receives its config, and opens its device while the supervisor fetches the model. Then it receives the
-model's files, starts the pipeline, and runs one request at a time. If it fails, its last message is a report
-with the error. `protocol.py` lists the messages.
+It receives its config. While the supervisor fetches the model, it opens its device and imports its libraries.
+Then it receives the model's files, starts the pipeline, and runs requests on each of its lanes. If it fails,
+its last message is a report with the error. `protocol.py` lists the messages.
 """
 
 import ctypes
@@ -14,6 +14,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING, Any
 
@@ -24,6 +25,7 @@ from diffusion_api.reasons import Failure, Reason, describe
 from diffusion_api.report import Finding, Report, Stage
 from diffusion_worker.compat.optional_imports import importing, prepare_libraries
 from diffusion_worker.distributed.parallel_state import ParallelState
+from diffusion_worker.engine.inbox import Inbox
 from diffusion_worker.engine.progress import Progress
 from diffusion_worker.host import cpus
 from diffusion_worker.platforms.registry import open_platform
@@ -43,6 +45,7 @@ from diffusion_worker.protocol import (
 from diffusion_worker.sources.model_files import ModelFiles
 
 if TYPE_CHECKING:
+    from diffusion_worker.engine.runner import PipelineRunner
     from diffusion_worker.engine.startup import RankWorker
 
 log = logging.getLogger("diffusion_worker.rank")
@@ -56,21 +59,27 @@ class _StepReporter:
     same point.
     """
 
-    def __init__(self, connection: Connection, parallel_state: ParallelState, progress: Progress) -> None:
+    def __init__(
+        self,
+        connection: Connection,
+        parallel_state: ParallelState,
+        request_id: str,
+        cancelled: threading.Event,
+        progress: Progress,
+    ) -> None:
         self._connection, self._parallel_state, self._progress = connection, parallel_state, progress
+        self._request_id, self._cancelled = request_id, cancelled
         self._last_step_time: float | None = None
         self._stopped = False
 
     def __call__(self) -> None:
-        if cancelled := self._connection.poll():  # During a request, only a CancelRequest can come.
-            self._connection.recv()
-        if self._parallel_state.any_in_replica(cancelled):
+        if self._parallel_state.any_in_replica(self._cancelled.is_set()):
             self._stopped = True
             raise RequestError(CANCELLED_STATUS, "The request was cancelled.")
         now = time.perf_counter()
         if self._parallel_state.tp_rank == 0:
             seconds = self._last_step_time and now - self._last_step_time
-            self._connection.send(StepStarted(seconds, self._progress.fraction))
+            self._connection.send(StepStarted(self._request_id, seconds, self._progress.fraction))
         self._last_step_time = now
 
     def end(self) -> None:
@@ -80,7 +89,7 @@ class _StepReporter:
 
 
 class Channel(Connection):
-    """A rank's connection to the supervisor. It has a lock, because two threads may send."""
+    """A rank's connection to the supervisor. It has a lock, because several threads may send."""
 
     _lock = threading.Lock()
 
@@ -97,7 +106,7 @@ class _Rank:
         self._report = Report(stage=Stage.STARTING, fallback_reasons=[])  # The latest without an error.
         self._parallel_state = ParallelState()
         self._rank_worker: RankWorker | None = None
-        self._trace_id: str | None = None  # The id of the request that is running.
+        self._pinning, self._pinning_lock = 0, threading.Lock()  # How many threads are pinning memory.
 
     def start(self) -> "RankWorker":
         """Open the device, join the other ranks, load the model, and send `RankReady`."""
@@ -117,12 +126,14 @@ class _Rank:
             platform,
         )
         self._parallel_state.on_failure = self._notify_failure
-        files = self._connection.recv()
-        self._connection.send(_checkpoint_files(files))
-        with importing():  # Only now, since the checkpoint decides what diffusers may import.
-            prepare_libraries(files.folders, spec.quantization)
+        if config.compile_cache:
+            os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(config.compile_cache)
+        with importing():
+            prepare_libraries(config.packages)
             from diffusion_worker.engine.startup import RankWorker
 
+        files = self._connection.recv()
+        self._connection.send(_checkpoint_files(files))
         rank_worker = RankWorker(spec, platform, self._notify, self._parallel_state, self._watchdog)
         self._rank_worker = rank_worker
         rank_worker.start(files, config.restart)
@@ -132,33 +143,42 @@ class _Rank:
         return rank_worker
 
     def run_requests(self, rank_worker: "RankWorker") -> None:
-        """Answer one request after another, until the supervisor has gone."""
-        while True:
-            try:
-                message = self._connection.recv()
-            except (EOFError, ConnectionResetError):
-                return
-            if not isinstance(message, RunRequest):  # A CancelRequest may come after its request has ended.
-                continue
-            runner = rank_worker.runner
-            runner.on_step = steps = _StepReporter(self._connection, self._parallel_state, runner.progress)
-            outcome: object
-            self._trace_id = message.trace_id
-            try:
-                with logs.context(request_id=self._trace_id):
-                    pixels = rank_worker.runner.run(message.params)
-                outcome = None if self._parallel_state.tp_rank else pixels
-            except RequestError as error:
-                outcome = error
-            steps.end()
-            warnings = tuple(runner.warnings)
-            self._connection.send(RequestOutput(message.request_id, outcome, rank_worker.report(), warnings))
-            self._trace_id = None
+        """Answer requests until the supervisor has gone, or the first lane has failed."""
+        lane = partial(self._run_lane, rank_worker, Inbox(self._connection))
+        rank_worker.lanes.on_other_lanes(lane)
+        lane(rank_worker.runner)
+
+    def _run_lane(self, rank_worker: "RankWorker", inbox: Inbox, runner: "PipelineRunner") -> None:
+        for request, cancelled in inbox.requests():
+            with logs.context(request_id=request.trace_id):
+                try:
+                    outcome = self._outcome_of(request, cancelled, runner)
+                    report, warnings = rank_worker.report(), tuple(runner.warnings)
+                    self._connection.send(RequestOutput(request.request_id, outcome, report, warnings))
+                    del outcome  # A video is large, and the next request may be long in coming.
+                except Exception as error:
+                    return self.report_error(error)
+        return None
+
+    def _outcome_of(
+        self, request: RunRequest, cancelled: threading.Event, runner: "PipelineRunner"
+    ) -> object:
+        runner.on_step = steps = _StepReporter(
+            self._connection, self._parallel_state, request.request_id, cancelled, runner.progress
+        )
+        outcome: object
+        try:
+            outcome = runner.run(request.params)
+            outcome = None if self._parallel_state.tp_rank else outcome
+        except RequestError as error:
+            outcome = error
+        steps.end()
+        return outcome
 
     def report_error(self, error: Exception) -> None:
         """Tell the supervisor of the error that ends this rank."""
         if not isinstance(error, Failure) or error.__cause__:
-            log.exception("Rank %d failed", self._index, extra=logs.fields(request_id=self._trace_id))
+            log.exception("Rank %d failed", self._index)
         if isinstance(error, Failure):
             failure = error
         else:
@@ -173,7 +193,7 @@ class _Rank:
         else:
             if message.stage == Stage.WARMING_UP and self._report.stage != Stage.WARMING_UP:
                 assert self._rank_worker
-                self._connection.send(WeightFiles(self._rank_worker.runner.store_files))
+                self._connection.send(WeightFiles(self._rank_worker.runner.watch.store_files))
             self._report = message
             if message.stage == Stage.WARMING_UP:
                 _silence_libraries()
@@ -184,12 +204,17 @@ class _Rank:
 
     @contextmanager
     def _watchdog(self) -> Iterator[None]:
-        """Have the supervisor time a call that pins memory."""
-        self._connection.send(PinningState(True))
+        """Have the supervisor time a call that pins memory. Several threads may do that at once."""
+        self._count_pinning(1)
         try:
             yield
         finally:
-            self._connection.send(PinningState(False))
+            self._count_pinning(-1)
+
+    def _count_pinning(self, change: int) -> None:
+        with self._pinning_lock:
+            self._pinning += change
+            self._connection.send(PinningState(self._pinning > 0))
 
 
 def serve(connection: Channel, index: int) -> None:

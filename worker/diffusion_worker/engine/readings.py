@@ -1,14 +1,14 @@
 """Puts what a running pipeline has measured into its report, in place of the plan's estimates."""
 
 from diffusion_api.report import Report
-from diffusion_worker.engine.runner import PipelineRunner
+from diffusion_worker.engine.lanes import Lanes
 from diffusion_worker.host.store import HostStore
 
 
-def with_readings(report: Report, runner: PipelineRunner, store: HostStore | None) -> Report:
+def with_readings(report: Report, lanes: Lanes, store: HostStore | None) -> Report:
     components = []
     for component in report.components:
-        stats = runner.offload.stats[component.name]
+        stats = lanes.offload.stats[component.name]
         measured = {
             "weight_bytes": stats.weight,
             "non_block_bytes": stats.non_block,
@@ -20,5 +20,5 @@ def with_readings(report: Report, runner: PipelineRunner, store: HostStore | Non
             "store": store.outcomes.get(component.name) if store else None,
         }
         components.append(component.model_copy(update=measured))
-    sizes = {"components": components, "ring_bytes": runner.offload.ring_bytes}
-    return report.with_counters(runner.counters()).model_copy(update=sizes)
+    sizes = {"components": components, "ring_bytes": lanes.offload.ring_bytes}
+    return report.with_counters(lanes.counters()).model_copy(update=sizes)

@@ -3,7 +3,6 @@
 import inspect
 import logging
 import traceback
-from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
@@ -16,7 +15,7 @@ from numpy.typing import NDArray
 
 from diffusion_api.reasons import Failure, Reason, describe
 from diffusion_api.spec import WorkerSpec
-from diffusion_worker.engine import outputs
+from diffusion_worker.engine import call_forms, outputs
 from diffusion_worker.engine.call_forms import CallForm
 from diffusion_worker.engine.geometry import Geometry
 from diffusion_worker.engine.mask_crop import MaskCrop
@@ -50,7 +49,7 @@ Scope = Callable[[Any, RequestParams], AbstractContextManager[object]]
 
 
 class PipelineRunner:
-    """A loaded pipeline with its offload enabled. `warm_up` must come before any request."""
+    """One lane's pipeline, with offload enabled. `warm_up` or `warm_up_like` must come before any request."""
 
     def __init__(
         self,
@@ -60,8 +59,9 @@ class PipelineRunner:
         platform: Platform,
         watch: FileWatch,
         undo: ExitStack,
+        lane: int,
     ) -> None:
-        self.pipeline, self.dits, self.offload = pipeline, dits, offload
+        self.pipeline, self.dits, self.offload, self.watch = pipeline, dits, offload, watch
         self.on_step: Callable[[], None] = lambda: None
         self.progress = Progress()
         self.warnings: list[str] = []  # What the client of the latest request should be told.
@@ -72,13 +72,12 @@ class PipelineRunner:
         self.counting: Callable[[], AbstractContextManager[object]] = nullcontext
         self.scopes: list[Scope] = []
         self.largest_loras: tuple[LoraChoice, ...] = ()  # The stack that takes the most device memory.
-        # Whatever counts something for the report adds its `counters` method here.
-        self.counter_sources: list[Callable[[], Mapping[str, float]]] = [offload.counters]
+        self.reruns = 0  # Requests that ran out of memory beside others.
         self.forms: dict[Task, CallForm] = {}
         self.warmup_skipped: Failure | None = None  # Set if no warm-up worked.
         self.dits_run: set[int] = set()  # The indices of the DiTs that have been called.
-        self.store_files = watch.store_files
-        self._platform, self._watch, self._undo = platform, watch, undo
+        self._platform, self._undo, self._lane = platform, undo, lane
+        self._proven: RequestParams | None = None  # The first request of the warm-up that worked.
         self._geometry = Geometry()
         self._needs_device_generator: set[Any] = set()
         # Not every pipeline has a callback for steps, but each calls its DiT.
@@ -89,7 +88,10 @@ class PipelineRunner:
         """Run the pipeline, to find which inputs it needs and what it can make."""
 
         def call(form: CallForm, geometry: Geometry, arguments: Mapping[str, Any]) -> Output:
-            return self._call(form, geometry, RequestParams(form.task, arguments, 0, default_loras(spec)))
+            params = RequestParams(form.task, arguments, 0, default_loras(spec))
+            output = self._call(form, geometry, params)
+            self._proven = self._proven or params
+            return output
 
         # Under a budget, the default size may fit only once the VAE is tiled, which is decided later.
         small_first = spec.accelerator.memory_budget is not None
@@ -101,22 +103,33 @@ class PipelineRunner:
         if result.error:
             message = f"No guess at a request suited {type(self.pipeline).__name__}: {result.error[:800]}"
             self.warmup_skipped = Failure(Reason.WARMUP_SKIPPED, message)
-        self.forms, self._geometry = result.forms, result.geometry
-        for pipeline in {form.pipeline for form in self.forms.values()}:
-            if hasattr(pipeline, "check_inputs"):
-                wrap(pipeline, "check_inputs", _raising_bad_request, self._undo)
-            self.truncation.watch(pipeline, self._undo)
-            if self.prompts and hasattr(pipeline, "encode_prompt"):
-                wrap(pipeline, "encode_prompt", self.prompts.around, self._undo)
+        self._adopt(result.forms, result.geometry)
         if self.cache:
             with self.counting():
                 self.cache.prove()
             self.offload.finish()
         return result.capabilities
 
+    def warm_up_like(self, first: "PipelineRunner") -> None:
+        """Take over what the first lane's warm-up has learnt, and repeat the request that worked there."""
+        self._adopt(call_forms.for_copy(first.forms, first.pipeline, self.pipeline), first._geometry)
+        if self.cache:
+            self.cache.trust()
+        if first._proven:
+            self.run_unchecked(first._proven)
+
+    def _adopt(self, forms: dict[Task, CallForm], geometry: Geometry) -> None:
+        self.forms, self._geometry = forms, geometry
+        for pipeline in {form.pipeline for form in forms.values()}:
+            if hasattr(pipeline, "check_inputs"):
+                wrap(pipeline, "check_inputs", _raising_bad_request, self._undo)
+            self.truncation.watch(pipeline, self._undo)
+            if self.prompts and hasattr(pipeline, "encode_prompt"):
+                wrap(pipeline, "encode_prompt", partial(self.prompts.around, type(pipeline)), self._undo)
+
     def run(self, params: RequestParams) -> NDArray[np.uint8] | VideoWithSound:
         """Run one request. Raises RequestError if the worker can go on, and Failure if it cannot."""
-        self._watch.check()
+        self.watch.check()
         self.warnings.clear()
         self.truncation.cuts.clear()
         if crop := MaskCrop.of(params.arguments):
@@ -128,7 +141,7 @@ class PipelineRunner:
                 raise
             outcome = error if isinstance(error, RequestError) else self._to_request_error(error)
         else:
-            self._watch.check()
+            self.watch.check()
             self.warnings += self.truncation.warnings(params.arguments)
             if output.was_overridden(params.promised):
                 # The next such request is refused before its first step.
@@ -149,12 +162,15 @@ class PipelineRunner:
         """The pipeline's own output, unchecked, as [image or frame, height, width, channel]."""
         return self._call(self.forms[params.task], self._geometry, params).pixels
 
+    def forget_trial(self) -> None:
+        """Empty the caches, so that a trial neither shortens the next one nor shows in the report."""
+        if self.prompts:
+            self.prompts.embeddings.clear()
+        if self.cache:
+            self.cache.cached_passes = 0
+
     def counters(self) -> dict[str, float]:
-        """What offload and the features have counted so far, under the names of the report's fields."""
-        totals: Counter[str] = Counter()
-        for source in self.counter_sources:
-            totals.update(source())
-        return dict(totals)
+        return {"reruns": self.reruns}
 
     def _check_device(self) -> None:
         try:
@@ -177,12 +193,17 @@ class PipelineRunner:
         return RequestError(500, f"The pipeline failed: {describe(error)[:1000]}", code="GenerationFailed")
 
     def _call(self, form: CallForm, geometry: Geometry, params: RequestParams, exact: bool = False) -> Output:
-        """Call the pipeline, and again if its error asks for a setting that the worker can make."""
+        """Call the pipeline, and again if its error asks for a setting or if it needs the device alone."""
+        interleaver, alone = self.offload.interleaver, False
         while True:
             try:
-                return self._call_once(form, geometry, params, exact)
+                with interleaver.turn(self._lane, alone):
+                    return self._call_once(form, geometry, params, exact)
             except RuntimeError as error:
-                if not self._adjust_for(form.pipeline, error):
+                if is_out_of_memory(error) and interleaver.had_company(self._lane):
+                    log.warning("A request ran out of device memory beside others, and will run again alone")
+                    alone, self.reruns = True, self.reruns + 1
+                elif not self._adjust_for(form.pipeline, error):
                     raise
 
     def _adjust_for(self, pipeline: Any, error: RuntimeError) -> bool:

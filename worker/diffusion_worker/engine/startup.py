@@ -3,11 +3,12 @@
 Start-up has these steps. The report shows them as the stages Planning, Loading and WarmingUp.
 
 1. Plan: read the checkpoint's configs and headers, and decide where each weight will live.
-2. Fit the memory budget, if there is one: load on trial, measure the largest request, and undo the trial.
-3. Load: build the models, apply the spec's features, and enable offload.
-4. Warm up: run the pipeline, to prove that it works and to learn what requests it takes.
+2. Load: build the models, apply the spec's features, and enable offload.
+3. Warm up: run the pipeline, to prove that it works and to learn what requests it takes.
+4. Fit the memory budget, if there is one: measure the largest request, and choose the resident blocks.
+5. Settle: move those blocks to the device, pin the others, and order the ring as the blocks have run.
 
-Steps 2 to 4 are one attempt. If an attempt fails, all that it did is undone, and `_next_attempt` says
+Steps 2 to 5 are one attempt. If an attempt fails, all that it did is undone, and `_next_attempt` says
 whether another can do better with a fallback.
 """
 
@@ -24,6 +25,7 @@ from diffusion_api.spec import WorkerSpec
 from diffusion_worker.distributed.parallel_state import ParallelState
 from diffusion_worker.engine import assembly
 from diffusion_worker.engine.assembly import LoadConfig, failing_as
+from diffusion_worker.engine.lanes import Lanes
 from diffusion_worker.engine.memory_profiler import MemoryProfile, MemoryProfiler
 from diffusion_worker.engine.readings import with_readings
 from diffusion_worker.engine.runner import PipelineRunner
@@ -67,11 +69,11 @@ class _Attempt:
 
 
 @dataclass(frozen=True)
-class _ProfileRun:
-    """The result of loading on trial."""
+class _Trial:
+    """What a memory budget learnt from the loaded pipeline."""
 
     profile: MemoryProfile | None = None  # None if memory ran out, or if nothing could be measured.
-    tile_vae: bool = False
+    tiled_vae: bool = False
     measurable: bool = True  # False if no warm-up works, since then no request is known to work.
 
 
@@ -96,17 +98,23 @@ class RankWorker:
         self._report = Report(
             stage=Stage.STARTING, platform=platform.name, device=platform.device_name, fallback_reasons=[]
         )
-        self._runner: PipelineRunner | None = None
+        self._lanes: Lanes | None = None
         self._capabilities: PipelineCapabilities | None = None
         self._profiler: MemoryProfiler | None = None
         self._profile: MemoryProfile | None = None
+        self._tiled_vae = False  # Set if the memory budget holds only with VAE tiling.
         self._store: HostStore | None = None
         self._undo = ExitStack()
 
     @property
+    def lanes(self) -> Lanes:
+        assert self._lanes, "no pipeline is loaded"
+        return self._lanes
+
+    @property
     def runner(self) -> PipelineRunner:
-        assert self._runner, "no pipeline is loaded"
-        return self._runner
+        """The first lane's."""
+        return self.lanes.runners[0]
 
     @property
     def capabilities(self) -> PipelineCapabilities:
@@ -133,10 +141,10 @@ class RankWorker:
             self._free_memory()
 
     def report(self) -> Report:
-        if not self._runner:
+        if not self._lanes:
             return self._report
         budget = self._profiler.report(self._profile) if self._profiler and self._profile else None
-        return with_readings(self._report, self._runner, self._store).model_copy(update={"budget": budget})
+        return with_readings(self._report, self._lanes, self._store).model_copy(update={"budget": budget})
 
     def close(self) -> None:
         self._undo.close()
@@ -158,89 +166,116 @@ class RankWorker:
         return LoadConfig(info, files, plan, self._store, use_cache)
 
     def _run_attempt(self, config: LoadConfig) -> None:
-        if self._profiler:
-            config = self._fit_budget(config, self._profiler)
-        self._undo = self._load_and_warm_up(config)
-        if self._profiler:
-            self._profiler.enforce()
+        earlier_fallbacks = self._report.fallback_reasons
+        try:
+            with transaction() as self._undo:
+                if self._profiler:
+                    self._start_within_budget(config, self._profiler)
+                else:
+                    self._start_as_planned(config)
+        except Failure:
+            self._report = self._report.model_copy(update={"fallback_reasons": earlier_fallbacks})
+            self._lanes = None
+            raise
         self._report = self._report.model_copy(update={"stage": Stage.SERVING})
 
-    def _fit_budget(self, config: LoadConfig, profiler: MemoryProfiler) -> LoadConfig:
-        """Returns the config with as many resident blocks as the largest request leaves room for."""
-        profiler.enforce()  # An attempt that failed may have left the limit lifted.
-        fits_at_rest = profiler.floor(config.plan) <= profiler.budget
-        run = self._profile_run(config, profiler) if fits_at_rest else _ProfileRun()
-        if not run.measurable:  # The limit still holds, but no block is made resident.
-            return config
-        if not run.profile:
-            with profiler.limit_lifted() as lifted:  # This is only to learn how large a budget would do.
-                run = self._profile_run(config, profiler) if lifted else run
-                if not run.profile:
-                    raise profiler.refusal(config.plan, None)
-        if run.profile.need > profiler.budget:
-            raise profiler.refusal(config.plan, run.profile)
-        self._profile = run.profile
-        self._report_despite_policy(profiler.check_capacity())
-        # The largest request has just run on this device, so it is not refused for lack of a margin.
-        spare = max(0, profiler.usable - run.profile.need)
-        plan = residency.fill_with_resident_blocks(config.plan, config.plan.device_bytes + spare)
-        self._update(**plan.report_fields())
-        if run.tile_vae:
-            message = f"Untiled, a request of {run.profile.largest.pixels} pixels does not fit."
-            self._fall_back([Failure(Reason.VAE_TILED, message)])
-        return replace(config, plan=plan, tile_vae=run.tile_vae)
+    def _start_as_planned(self, config: LoadConfig) -> None:
+        with self._stopping_other_ranks(config):
+            self._load(config)
+            self._fall_back(self.lanes.offload.fallbacks)
+            self._warm_up()
+            self._settle(config)
 
-    def _profile_run(self, config: LoadConfig, profiler: MemoryProfiler) -> _ProfileRun:
-        """Load on trial, measure, and undo it all."""
-        run, trial = _ProfileRun(), replace(config, profiling=True)
+    def _start_within_budget(self, config: LoadConfig, profiler: MemoryProfiler) -> None:
+        profile = self._fit(replace(config, on_trial=True), profiler)
+        if profile:  # Otherwise the limit still holds, but no block is made resident.
+            self._report_despite_policy(profiler.check_capacity())
+            # The largest request has just run on this device, so it is not refused for lack of a margin.
+            room = config.plan.device_bytes + max(0, profiler.usable - profile.need)
+            plan = residency.fill_with_resident_blocks(config.plan, room, profile.timings)
+            config = replace(config, plan=plan)
+        self._update(stage=Stage.LOADING, **config.plan.report_fields())
+        if config.can_settle:
+            with self._stopping_other_ranks(config):
+                self._settle(config)
+                self._fall_back(self.lanes.offload.fallbacks)
+        else:
+            self._unload()
+            self._start_as_planned(config)
+        profiler.enforce()
+
+    def _fit(self, config: LoadConfig, profiler: MemoryProfiler) -> MemoryProfile | None:
+        """Load the pipeline and measure it, or refuse the budget. Returns None if it cannot be measured."""
+        profiler.enforce()  # An attempt that failed may have left the limit lifted.
+        self._tiled_vae = False
+        fits_at_rest = profiler.floor(config.plan) <= profiler.budget
+        trial = self._trial(config, profiler) if fits_at_rest else _Trial()
+        if not trial.measurable:
+            return None
+        if not trial.profile:
+            self._unload()
+            with profiler.limit_lifted() as lifted:  # This is only to learn how large a budget would do.
+                trial = self._trial(config, profiler) if lifted else trial
+                if not trial.profile:
+                    raise profiler.refusal(config.plan, None)
+        if trial.profile.need > profiler.budget:
+            raise profiler.refusal(config.plan, trial.profile)
+        self._profile, self._tiled_vae = trial.profile, trial.tiled_vae
+        if trial.tiled_vae:
+            message = f"Untiled, a request of {trial.profile.largest.pixels} pixels does not fit."
+            self._fall_back([Failure(Reason.VAE_TILED, message)])
+        return trial.profile
+
+    def _trial(self, config: LoadConfig, profiler: MemoryProfiler) -> _Trial:
         try:
-            with (
-                self._load_and_warm_up(trial),
-                self._stopping_other_ranks(trial),
-                failing_as(Reason.WARMUP_FAILED),
-            ):
-                run = self._measure(profiler)
+            with self._stopping_other_ranks(config):
+                self._load(config)
+                self._warm_up()
+                with failing_as(Reason.WARMUP_FAILED):
+                    return self._measure(profiler)
         except Failure as failure:
             if failure.reason is not Reason.DEVICE_OUT_OF_MEMORY:
                 raise
-        self._free_memory()
-        return run
+        return _Trial()
 
-    def _measure(self, profiler: MemoryProfiler) -> _ProfileRun:
+    def _measure(self, profiler: MemoryProfiler) -> _Trial:
         """Measure the largest request. If it does not fit, see whether tiling the VAE helps."""
         if self.runner.warmup_skipped:
-            return _ProfileRun(measurable=False)
+            return _Trial(measurable=False)
         whole = profiler.measure(self.runner, self.capabilities)
         fits = whole and whole.need <= profiler.budget
-        if not fits and self._spec.fallback_policy == "Allow" and vae_tiling.enable(self.runner.pipeline):
+        may_tile = self._spec.fallback_policy == "Allow" and not self._spec.model.vae_tiling
+        if not fits and may_tile and self._tile_vae():
             tiled = profiler.measure(self.runner, self.capabilities)
             if tiled and (not whole or tiled.need < whole.need):
-                return _ProfileRun(tiled, tile_vae=True)
-        return _ProfileRun(whole)
+                return _Trial(tiled, tiled_vae=True)
+        return _Trial(whole)
 
-    def _load_and_warm_up(self, config: LoadConfig) -> ExitStack:
-        """Returns what undoes it."""
-        earlier_fallbacks = self._report.fallback_reasons
+    def _tile_vae(self) -> bool:
+        return all(vae_tiling.enable(runner.pipeline) for runner in self.lanes.runners)
 
+    def _load(self, config: LoadConfig) -> None:
         def progress(percent: int) -> None:
             self._update(stage=Stage.LOADING, percent=percent)
 
-        try:
-            with transaction() as undo, self._stopping_other_ranks(config):
-                self._runner = assembly.assemble(
-                    config, self._platform, self._parallel_state, self._watchdog, progress, undo
-                )
-                self._fall_back([] if config.profiling else self.runner.offload.fallbacks)
-                self._update(stage=Stage.WARMING_UP, percent=None)
-                with failing_as(Reason.WARMUP_FAILED):
-                    self._capabilities = self.runner.warm_up(self._spec)
-                if self.runner.warmup_skipped and not config.profiling:
-                    self._fall_back([self.runner.warmup_skipped])
-                return undo
-        except Failure:
-            self._report = self._report.model_copy(update={"fallback_reasons": earlier_fallbacks})
-            self._runner = None
-            raise
+        self._lanes = assembly.assemble(
+            config, self._platform, self._parallel_state, self._watchdog, progress, self._undo
+        )
+        if self._tiled_vae:
+            self._tile_vae()
+
+    def _warm_up(self) -> None:
+        self._update(stage=Stage.WARMING_UP, percent=None)
+        with failing_as(Reason.WARMUP_FAILED):
+            self._capabilities = self.lanes.warm_up(self._spec)
+
+    def _settle(self, config: LoadConfig) -> None:
+        self._fall_back([self.runner.warmup_skipped] if self.runner.warmup_skipped else [])
+        assembly.settle(config, self.lanes)
+
+    def _unload(self) -> None:
+        self._undo.close()
+        self._free_memory()
 
     # Retrying
 
@@ -263,7 +298,7 @@ class RankWorker:
         try:
             yield
         except Failure as failure:
-            ran_out_on_trial = config.profiling and failure.reason is Reason.DEVICE_OUT_OF_MEMORY
+            ran_out_on_trial = config.on_trial and failure.reason is Reason.DEVICE_OUT_OF_MEMORY
             alike = isinstance(failure, CacheUnsupported) or ran_out_on_trial
             if self._parallel_state.world_size > 1 and not alike:
                 log.exception("Rank %d failed", self._parallel_state.rank)
@@ -275,7 +310,7 @@ class RankWorker:
 
     def _free_memory(self) -> None:
         """Call this outside any `except` block, since a traceback keeps the failed attempt's models alive."""
-        self._runner = None
+        self._lanes = None
         gc.collect()
         self._platform.release_cached()
 

@@ -13,7 +13,8 @@ from diffusion_worker.protocol import CancelRequest, RequestError, RequestParams
 class Dispatcher:
     """Connects the scheduler to the ranks and to the callers that wait.
 
-    `on_busy` is told when a replica starts or ends a request. `on_timed` gets how long each request ran.
+    Whenever a replica starts or ends a request, `on_busy` is told whether it is running any. `on_timed` gets
+    how long each request ran.
     """
 
     def __init__(
@@ -42,7 +43,7 @@ class Dispatcher:
         if not (request := self._scheduler.record_outcome(request_id, outcome)):
             return
         assert request.replica is not None
-        self._on_busy(request.replica, False)
+        self._on_busy(request.replica, self._scheduler.load(request.replica) > 0)
         if request.state is not RequestState.CANCELLED:
             self._on_timed(self._scheduler.last_seconds)
             if error := request.error:
@@ -75,4 +76,4 @@ class Dispatcher:
     def _cancel(self, request: Request) -> None:
         if self._scheduler.cancel(request):
             assert request.replica is not None
-            self.replicas[request.replica][0].send(CancelRequest())  # The first rank tells the others.
+            self.replicas[request.replica][0].send(CancelRequest(request.id))  # It tells the other ranks.

@@ -72,6 +72,12 @@ class _ReportCollector(Collector):
         yield GaugeMetricFamily(
             f"{PREFIX}_link_bytes_per_second", "A link's mean rate while it is busy.", rate
         )
+        stages = GaugeMetricFamily(
+            f"{PREFIX}_stage_seconds", "How long each stage of the start took.", labels=["stage"]
+        )
+        for stage, seconds in (report.stage_seconds or {}).items():
+            stages.add_metric([stage], seconds)
+        yield stages
         fallbacks = GaugeMetricFamily(
             f"{PREFIX}_fallback", "1 for each fallback.", labels=["reason", "component"]
         )

@@ -1,6 +1,6 @@
 """Decides which request runs next, and on which replica. It only keeps state, and does no I/O.
 
-A replica is the group of ranks that run one request together. It has one rank, unless tensor parallelism is
+A replica is the group of ranks that run a request together. It has one rank, unless tensor parallelism is
 on.
 """
 
@@ -56,18 +56,19 @@ class Request:
 
 
 class Scheduler:
-    """One first-come, first-served queue for all replicas. Each replica runs one request at a time."""
+    """One first-come, first-served queue for all replicas. Each runs up to `lanes` requests at a time."""
 
-    def __init__(self, replicas: int, ranks_per_replica: int, queue_size: int) -> None:
+    def __init__(self, replicas: int, ranks_per_replica: int, queue_size: int, lanes: int = 1) -> None:
         self.waiting: deque[Request] = deque()
-        # The requests that hold a replica, by id. A cancelled one holds it until its ranks have stopped.
+        # The requests that hold a lane, by id. A cancelled one holds it until its ranks have stopped.
         self.running: dict[str, Request] = {}
         self.last_seconds = 1.0  # How long the latest request ran that was not cancelled.
         self._replicas, self._ranks_per_replica, self._queue_size = replicas, ranks_per_replica, queue_size
+        self._capacity = replicas * lanes
 
     def require_room(self, reserved: int = 0) -> None:
         """Raise a 429 if the queue has no place for a request, besides `reserved` ones on their way to it."""
-        if len(self.running) + len(self.waiting) + reserved >= self._replicas + self._queue_size:
+        if len(self.running) + len(self.waiting) + reserved >= self._capacity + self._queue_size:
             raise RequestError(
                 429, "The queue is full. Try again after Retry-After seconds.", code="QueueFull"
             )
@@ -80,21 +81,23 @@ class Scheduler:
         return request
 
     def schedule(self) -> list[Request]:
-        """Give each idle replica the request that has waited longest. Returns the requests to start now."""
-        busy, started = {request.replica for request in self.running.values()}, []
-        for replica in range(self._replicas):
-            if replica not in busy and self.waiting:
-                request = self.waiting.popleft()
-                request.state, request.replica = RequestState.RUNNING, replica
-                request.trace.started_at = time.monotonic()
-                self.running[request.id] = request
-                started.append(request)
+        """Give the requests that have waited longest to the least busy replicas. Returns those to start."""
+        started = []
+        while self.waiting and len(self.running) < self._capacity:
+            request = self.waiting.popleft()
+            request.state, request.replica = RequestState.RUNNING, min(range(self._replicas), key=self.load)
+            request.trace.started_at = time.monotonic()
+            self.running[request.id] = request
+            started.append(request)
         return started
 
-    def record_progress(self, replica: int, progress: float) -> None:
-        for request in self.running.values():
-            if request.replica == replica:
-                request.trace.progress = max(request.trace.progress, progress)
+    def load(self, replica: int) -> int:
+        """How many requests a replica is running."""
+        return sum(request.replica == replica for request in self.running.values())
+
+    def record_progress(self, request_id: str, progress: float) -> None:
+        trace = self.running[request_id].trace
+        trace.progress = max(trace.progress, progress)
 
     def record_warnings(self, request_id: str, warnings: Iterable[str]) -> None:
         """Each rank of a replica sends the same warnings, so repeats are dropped."""
@@ -102,7 +105,7 @@ class Scheduler:
         known += [text for text in warnings if text not in known]
 
     def record_outcome(self, request_id: str, outcome: Any) -> Request | None:
-        """Take one rank's answer. Returns the request if that was the last, which frees its replica."""
+        """Take one rank's answer. Returns the request if that was the last, which frees its lane."""
         request = self.running[request_id]
         request.outcomes.append(outcome)
         if len(request.outcomes) < self._ranks_per_replica:
@@ -127,4 +130,4 @@ class Scheduler:
 
     def retry_after(self) -> int:
         """Seconds until the queue is likely to have room."""
-        return min(max(1, math.ceil(self.last_seconds / self._replicas)), _LONGEST_RETRY_AFTER)
+        return min(max(1, math.ceil(self.last_seconds / self._capacity)), _LONGEST_RETRY_AFTER)

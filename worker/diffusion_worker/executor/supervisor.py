@@ -18,13 +18,16 @@ from diffusion_api import logs, uri
 from diffusion_api.reasons import Failure, Reason, describe
 from diffusion_api.report import Finding, Report, Stage
 from diffusion_api.spec import WorkerSpec
-from diffusion_worker.executor import reports
+from diffusion_worker.compat.optional_imports import optional_packages
+from diffusion_worker.executor import compile_cache, reports
 from diffusion_worker.executor.budget_limits import within_budget
 from diffusion_worker.executor.dispatcher import Dispatcher
 from diffusion_worker.executor.metrics import Metrics
 from diffusion_worker.executor.rank_process import RankProcess
 from diffusion_worker.executor.scheduler import Scheduler
+from diffusion_worker.executor.stage_clock import StageClock
 from diffusion_worker.executor.trace import Trace
+from diffusion_worker.host.read_ahead import ReadAhead
 from diffusion_worker.planner.request_checks import check_defaults
 from diffusion_worker.protocol import (
     PinningState,
@@ -56,9 +59,12 @@ class Supervisor:
         self.capabilities: PipelineCapabilities | None = None
         self.draining = False
         self.failed = asyncio.Event()
-        parallel = spec.parallel
+        parallel, serving = spec.parallel, spec.serving
         self._scheduler = scheduler = Scheduler(
-            parallel.data_parallel_size, parallel.tensor_parallel_size, spec.serving.queue_size
+            parallel.data_parallel_size,
+            parallel.tensor_parallel_size,
+            serving.queue_size,
+            serving.max_concurrent_requests,
         )
         self.metrics = Metrics(
             lambda: self.report, lambda: len(scheduler.waiting), lambda: len(scheduler.running)
@@ -70,6 +76,9 @@ class Supervisor:
         self._rendezvous: tempfile.TemporaryDirectory[str] | None = None
         self._watchdogs: dict[Hashable, asyncio.TimerHandle] = {}
         self._created_at = time.monotonic()
+        self._clock, self._read_ahead = StageClock(), ReadAhead()
+        # The ranks import these during the download. They start again if the checkpoint needs more.
+        self._packages = optional_packages((), spec.quantization)
 
     @property
     def ready(self) -> bool:
@@ -80,6 +89,10 @@ class Supervisor:
         threading.Thread(target=self._fetch, args=(asyncio.get_running_loop(),), daemon=True).start()
 
     def stop(self) -> None:
+        self._read_ahead.stop()
+        self._stop_ranks()
+
+    def _stop_ranks(self) -> None:
         ranks, self._ranks = self._ranks, []
         for rank in ranks:
             rank.kill()
@@ -115,21 +128,20 @@ class Supervisor:
 
     def _launch(self, restart: RestartRanks | None) -> None:
         """Start all ranks, in place of any that are running."""
-        self.stop()
+        self._stop_ranks()
         parallel, rendezvous = self.spec.parallel, ""
         if parallel.ranks > 1:
             self._rendezvous = tempfile.TemporaryDirectory(prefix="diffusion-ranks-")
             rendezvous = f"{self._rendezvous.name}/store"
-        self._ranks = [
-            RankProcess(n, RankConfig(self.spec, rendezvous, restart), self._receive)
-            for n in range(parallel.ranks)
-        ]
+        graphs = compile_cache.folder_for(self.spec, self._folders.cache)
+        config = RankConfig(self.spec, rendezvous, restart, self._packages, graphs)
+        self._ranks = [RankProcess(n, config, self._receive) for n in range(parallel.ranks)]
         size = parallel.tensor_parallel_size
         self._dispatcher.replicas = [
             self._ranks[first : first + size] for first in range(0, parallel.ranks, size)
         ]
-        if self._files:
-            self._send_files(self._files)
+        for rank in self._ranks if self._files else ():
+            rank.send(self._files)
 
     def _set_watchdog(self, key: Hashable, failure: Failure | None, seconds: float = 0) -> None:
         """Fail with `failure` after `seconds`, unless this is called again with the same key before then.
@@ -164,6 +176,9 @@ class Supervisor:
                 if any(uri.parse(text).is_downloaded for text in self.spec.model.uris):
                     progress(0)
                 files = model_files.fetch(self.spec.model, self._folders, progress)
+                packages = optional_packages(files.folders, self.spec.quantization)
+                if not self.spec.host_store:  # With a store, the checkpoint may never be read.
+                    self._read_ahead.start(model_files.weight_paths(self.spec.model, files))
             except Exception as error:
                 if isinstance(error, Failure):
                     failure = error
@@ -172,12 +187,17 @@ class Supervisor:
                     failure = Failure(Reason.MODEL_NOT_FOUND, describe(error))
                 loop.call_soon_threadsafe(self.fail, failure)
             else:
-                loop.call_soon_threadsafe(self._send_files, files)
+                loop.call_soon_threadsafe(self._send_files, files, packages)
 
-    def _send_files(self, files: model_files.ModelFiles) -> None:
+    def _send_files(self, files: model_files.ModelFiles, packages: frozenset[str]) -> None:
         self._files = files
-        for rank in self._ranks:
-            rank.send(files)
+        self._clock.enter(Stage.STARTING)  # From here until they plan, the ranks are only importing.
+        if packages != self._packages and self._ranks:
+            self._packages = packages
+            self._launch(None)
+        else:
+            for rank in self._ranks:
+                rank.send(files)
 
     def _receive(self, rank: RankProcess, message: object) -> None:
         # A rank that is no longer in the list is one that the supervisor has killed.
@@ -185,14 +205,14 @@ class Supervisor:
             return
         replica = rank.index // self.spec.parallel.tensor_parallel_size
         match message:
-            case StepStarted(seconds, progress):
-                self._scheduler.record_progress(replica, progress)
+            case StepStarted(request_id, seconds, progress):
+                self._scheduler.record_progress(request_id, progress)
                 if seconds is not None:
                     self.metrics.step_seconds.observe(seconds)
                 self._watch_steps(replica, True)
             case RequestOutput(request_id, outcome, report, warnings):
                 self._scheduler.record_warnings(request_id, warnings)
-                self.report = self._merged(rank, report)
+                self.report = self._timed(self._merged(rank, report))
                 self._dispatcher.receive(request_id, outcome)
             case PinningState(under_way):
                 limit = min(_PINNING_SECONDS, self.spec.serving.stall_timeout_seconds)
@@ -213,6 +233,9 @@ class Supervisor:
         rank.report = report
         return reports.merge([rank.report for rank in self._ranks])
 
+    def _timed(self, report: Report) -> Report:
+        return report.model_copy(update={"stage_seconds": self._clock.seconds})
+
     def _start_serving(self, report: Report, capabilities: PipelineCapabilities) -> None:
         self.spec = within_budget(self.spec, report.budget)
         try:
@@ -221,6 +244,7 @@ class Supervisor:
             self.fail(failure)
         else:
             self.capabilities = capabilities
+            self._read_ahead.stop()
             self._publish(report)
             seconds = round(time.monotonic() - self._created_at, 3)
             self.metrics.load_seconds.set(seconds)
@@ -233,7 +257,8 @@ class Supervisor:
             log.info("Stage: %s", report.stage)
         if report.backend and not self.report.backend:  # A worker may well be killed before it is ready.
             log.info("Planned", extra=logs.fields(**reports.summary(report)))
-        self.report = report
+        self._clock.enter(report.stage)
+        self.report = report = self._timed(report)
         # Written at every stage, so that even a container that is killed shows how far it got.
         if self._termination_log:
             with suppress(OSError):

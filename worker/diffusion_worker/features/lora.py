@@ -42,6 +42,10 @@ class LoraManager:
             delattr(module, name)
             module.register_buffer(name, own.cast() if isinstance(own, LazyCast) else own.detach())
 
+    def weights(self) -> Iterator[torch.Tensor]:
+        for lora in self._loras.values():
+            yield from (*lora.adapter.weights(), *lora.replacements.values())
+
     def largest_stack(self, spec: WorkerSpec) -> tuple[LoraChoice, ...]:
         sizes = {name: lora.size for name, lora in self._loras.items()}
         return tuple(LoraChoice(name, 1.0) for name in largest_stack(sizes, spec))

@@ -99,6 +99,10 @@ class StepCache:
     def counters(self) -> dict[str, float]:
         return {"cached_passes": self.cached_passes}
 
+    def trust(self) -> None:
+        """Do without `prove`, because it has passed on another copy of the same DiTs."""
+        self._samples = None
+
     def prove(self) -> None:
         """Check the cache after the warm-up.
 

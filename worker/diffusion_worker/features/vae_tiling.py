@@ -1,13 +1,25 @@
 """VAE tiling: decodes one image and one tile at a time, which needs far less device memory."""
 
+from collections.abc import Iterable, Iterator
 from typing import Any
+
+from diffusion_api.reasons import Failure, Reason
 
 
 def enable(pipeline: Any) -> bool:
     """Returns whether the pipeline has a VAE that can work in tiles."""
-    vaes = [model for model in pipeline.components.values() if hasattr(model, "use_tiling")]
+    vaes = list(filter(_can_tile, pipeline.components.values()))
     for vae in vaes:
         vae.enable_tiling()
         if hasattr(vae, "use_slicing"):
             vae.enable_slicing()
     return bool(vaes)
+
+
+def unsupported_reasons(asked: bool, models: Iterable[Any], pipeline: type) -> Iterator[Failure]:
+    if asked and not any(map(_can_tile, models)):
+        yield Failure(Reason.VAE_TILING_UNSUPPORTED, f"No model of {pipeline.__name__} can work in tiles.")
+
+
+def _can_tile(model: Any) -> bool:
+    return hasattr(model, "use_tiling")

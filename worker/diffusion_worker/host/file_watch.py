@@ -9,7 +9,7 @@ little at a time, in the background.
 import os
 import threading
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -102,6 +102,16 @@ class FileWatch:
 
     def _stamp(self) -> list[tuple[int, int]]:
         return [stamp_of(file.fileno())[:2] for file in self._files]
+
+    def keep_only(self, paths: Collection[Path]) -> None:
+        """Stop watching the other checkpoint files, whose weights have been copied since."""
+        self.check()
+        for file in (file for file in self._files if Path(file.name) not in paths):
+            file.close()
+        self._stamps = [
+            stamp for file, stamp in zip(self._files, self._stamps, strict=True) if not file.closed
+        ]
+        self._files = [file for file in self._files if not file.closed]
 
     def check(self) -> None:
         for file, before, now in zip(self._files, self._stamps, self._stamp(), strict=True):

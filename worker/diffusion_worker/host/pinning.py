@@ -1,9 +1,14 @@
 """Pins offloaded weights in host memory, as far as the budget and the driver allow. The rest are staged."""
 
 import os
+import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack
+from functools import partial
+from itertools import groupby
+from operator import call, itemgetter
 from typing import NamedTuple
 
 import torch
@@ -12,6 +17,7 @@ from diffusion_api.reasons import Failure, Reason
 from diffusion_worker.distributed.parallel_state import ParallelState
 from diffusion_worker.host import host_memory
 from diffusion_worker.host.flat_buffer import FlatBuffer, map_flat_buffers, page_offsets
+from diffusion_worker.host.read_ahead import READERS
 from diffusion_worker.platforms.base import PinError, Platform
 
 # Makes a context for a call that could hang in the driver. The supervisor ends a rank that stays in it too
@@ -54,11 +60,12 @@ class Pinner:
         self._bound = room.bound
         self._is_mapped = host_memory.file_addresses()
         self._reserved = self._pinned = 0
+        self._counting = threading.Lock()
         self._causes: dict[Reason, str] = {}
         self._staged: Counter[tuple[Reason, str]] = Counter()  # Bytes, by the reason and the component.
 
     def pin_all(self, candidates: Sequence[PinCandidate]) -> None:
-        """Pin in the order given.
+        """Pin these buffers, several at a time. If there is not room for all, the first ones get it.
 
         A buffer that already has a backing, as in the host store, is pinned there.
         """
@@ -69,13 +76,11 @@ class Pinner:
             self._share(
                 [c.buffer for c, decision in zip(candidates, decisions, strict=True) if decision.copy]
             )
-        for (component, buffer), decision in zip(candidates, decisions, strict=True):
-            if decision.pin:
-                self._pin(component, buffer)
-            if decision.copy and buffer.needs_cast:  # Cast it once now, or every step would do so.
-                buffer.fill(backing := torch.empty(buffer.size, dtype=torch.uint8))
-                buffer.set_backing(backing)
-            host_memory.return_freed_memory()
+        # A buffer in the heap is held twice while it moves, so those move one at a time.
+        in_files = [2 * c.buffer.bytes_at(self._is_mapped) >= c.buffer.size for c in candidates]
+        for side_by_side, group in groupby(zip(candidates, decisions, in_files, strict=True), itemgetter(2)):
+            work = [partial(self._carry_out, candidate, decision) for candidate, decision, _ in group]
+            self._run(work, READERS if side_by_side else 1)
 
     def reserve(self, component: str, size: int, cost: int) -> bool:
         """Whether `size` more bytes may be pinned, where doing so takes `cost` more bytes of memory."""
@@ -100,6 +105,23 @@ class Pinner:
             message = f"{paged >> 20}Mi are read from files, and {room.bound} leaves less for page cache."
             found.append(Failure(Reason.STREAMING_FROM_DISK, message))
         return found
+
+    def _run(self, work: Sequence[Callable[[], None]], threads: int) -> None:
+        """Do all of the work, or raise its first error once no thread is busy with it any longer."""
+        pool = ThreadPoolExecutor(threads, "pinning", self._platform.enter_thread)
+        try:
+            list(pool.map(call, work))
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def _carry_out(self, candidate: PinCandidate, decision: _Decision) -> None:
+        component, buffer = candidate
+        if decision.pin:
+            self._pin(component, buffer)
+        if decision.copy and buffer.needs_cast:  # Cast it once now, or every step would do so.
+            buffer.fill(backing := torch.empty(buffer.size, dtype=torch.uint8))
+            buffer.set_backing(backing)
+        host_memory.return_freed_memory()
 
     def _decide(self, candidate: PinCandidate) -> _Decision:
         component, buffer = candidate
@@ -147,6 +169,8 @@ class Pinner:
             else:
                 if buffer.backing is None:
                     buffer.move_to(chunks)
-                self._pinned += buffer.size
+                with self._counting:
+                    self._pinned += buffer.size
                 return
-        self._staged[Reason.PINNING_FAILED, component] += buffer.size
+        with self._counting:
+            self._staged[Reason.PINNING_FAILED, component] += buffer.size

@@ -44,7 +44,7 @@ class _Cast:
 
 
 class TemporaryCasts:
-    """The casts of the current request. The `streamed` weights pass through slots, and cannot be cast."""
+    """The casts of one lane's request. The `streamed` weights pass through slots, and cannot be cast."""
 
     def __init__(self, streamed: Collection[RefKey]) -> None:
         self._streamed = streamed
@@ -100,7 +100,7 @@ def _converted(tensor: torch.Tensor, dtypes: Sequence[torch.dtype]) -> torch.Ten
         return tensor
     if isinstance(tensor, Placeholder):
         cast = Placeholder(torch.empty(tensor.shape, dtype=dtypes[-1], device="meta"), tensor.device)
-        cast.fetch = tensor.fetch
+        cast.fetch = lambda: _converted(tensor.fetch(), dtypes)
         return cast
     values = tensor.detach()
     for dtype in dtypes:

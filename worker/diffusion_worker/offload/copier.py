@@ -18,6 +18,7 @@ from itertools import cycle
 
 import torch
 
+from diffusion_worker.compat.torch_compat import profiler_range
 from diffusion_worker.host.flat_buffer import FlatBuffer
 from diffusion_worker.platforms.base import Event, PinError, Platform, Stream
 
@@ -92,12 +93,13 @@ class H2DCopier:
     def receive(self, events: SlotEvents) -> None:
         """Make the consumer wait until the slot's copies have arrived."""
         self._stalled.start()
-        # A stream waits for an event's latest recording. The staging thread must record this copy's event
-        # first, or compute would read stale weights.
-        if events.issuing:
-            events.issuing.result()
-            events.issuing = None
-        self._consumer.wait(events.ready)
+        with profiler_range("offload.wait"):
+            # A stream waits for an event's latest recording. The staging thread must record this copy's event
+            # first, or compute would read stale weights.
+            if events.issuing:
+                events.issuing.result()
+                events.issuing = None
+            self._consumer.wait(events.ready)
         self._stalled.stop()
 
     def release(self, events: SlotEvents) -> None:
@@ -106,6 +108,7 @@ class H2DCopier:
 
     def drain(self) -> None:
         """Block until every queued copy has arrived."""
+        self._staging_thread.submit(lambda: None).result()  # It may not have issued all of them yet.
         self._stream.synchronize()
 
     def counters(self) -> dict[str, float]:
@@ -118,12 +121,13 @@ class H2DCopier:
         self._busy.start()
         for copy in copies:
             source, target, start = copy.source, copy.target, 0
-            for chunk in source.pinned:
-                end = start + chunk.nbytes
-                self._stream.copy(target if end - start == source.size else target[start:end], chunk)
-                start = end
-            while start < source.size:
-                start += self._stage(copy, start)
+            with profiler_range("offload.copy"):
+                for chunk in source.pinned:
+                    end = start + chunk.nbytes
+                    self._stream.copy(target if end - start == source.size else target[start:end], chunk)
+                    start = end
+                while start < source.size:
+                    start += self._stage(copy, start)
         self._busy.stop(sum(copy.source.size for copy in copies))
         self._stream.record(events.ready)
 
@@ -132,7 +136,8 @@ class H2DCopier:
         buffer = next(self._staging)
         chunk = buffer.memory[: copy.source.size - start]
         buffer.copied.synchronize()
-        copy.source.fill(chunk, start)
+        with profiler_range("offload.stage"):
+            copy.source.fill(chunk, start)
         self._stream.copy(copy.target[start : start + chunk.nbytes], chunk)
         self._stream.record(buffer.copied)
         return chunk.nbytes

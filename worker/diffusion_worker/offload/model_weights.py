@@ -12,13 +12,13 @@ from diffusion_worker.host.flat_buffer import FlatBuffer, can_pack
 from diffusion_worker.host.host_memory import return_freed_memory
 from diffusion_worker.host.lazy_cast import LazyCast
 from diffusion_worker.host.store import HostStore
-from diffusion_worker.offload.param_group import ParamGroup, RefKey, Weight, WeightStats, bytes_of
+from diffusion_worker.offload.param_group import ParamGroup, RefKey, Weight, WeightStats, assign, bytes_of
 from diffusion_worker.offload.partition import Granularity, Partition, partition
 from diffusion_worker.offload.placement import Placement
 from diffusion_worker.platforms.base import Platform
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Block:
     """A block whose weights are in a flat buffer. If its component moves whole, it is one part of that."""
 
@@ -45,33 +45,55 @@ class ModelWeights:
         self, platform: Platform, parallel_state: ParallelState, store: HostStore | None, undo: ExitStack
     ) -> None:
         self.stats: dict[str, WeightStats] = {}
-        self.resident: list[Block] = []
-        self.offloaded: list[Block] = []
+        self.blocks: list[Block] = []
+        self.resident: set[Block] = set()  # Those of them that stay on the device.
         self.unpacked: list[UnpackedBlock] = []
         self.streamed_refs: set[RefKey] = set()  # The weights that come to the device block by block.
         self.in_store: list[str] = []  # The components that the host store holds.
         self.fallbacks: list[Failure] = []
         self._platform, self._parallel_state, self._store, self._undo = platform, parallel_state, store, undo
 
+    @property
+    def offloaded(self) -> list[Block]:
+        return [block for block in self.blocks if block not in self.resident]
+
+    def make_resident(self, placements: Sequence[Placement]) -> None:
+        """Move the blocks that these placements keep on the device there, in one allocation."""
+        wanted = {(placement.name, path) for placement in placements for path in placement.resident}
+        if not (
+            blocks := [block for block in self.offloaded if (block.placement.name, block.path) in wanted]
+        ):
+            return
+        sizes = [block.params.flat_buffer.size for block in blocks]
+        for block, memory in zip(blocks, self._platform.allocate(sum(sizes)).split(sizes), strict=True):
+            params = block.params
+            params.flat_buffer.fill(memory)
+            params.flat_buffer.drop()
+            params.stats.resident += params.flat_buffer.weight_bytes
+            assign(params.loaded_at(memory))
+            self.resident.add(block)
+            self.streamed_refs.difference_update(params.ref_keys)
+        return_freed_memory()
+
     def offloaded_in(self, mode: str) -> list[Block]:
         return [block for block in self.offloaded if block.placement.mode == mode]
 
     def take(
         self,
-        model: nn.Module,
+        models: Sequence[nn.Module],
         placement: Placement,
         granularity: Granularity,
         pack: bool,
         borrowed: Collection[nn.Module],
     ) -> None:
-        """Take one model's weights. Unless `pack` is set, its blocks are left as they are."""
-        parts = partition(model, placement, granularity, borrowed)
+        """Take one model's weights from each lane's copy. Unless `pack` is set, its blocks are left alone."""
+        model, *copies = models
+        parts = partition(model, placement, granularity, borrowed, copies)
         stats = self.stats[placement.name] = WeightStats(non_block=bytes_of(parts.fixed))
         stats.weight = stats.non_block + sum(map(bytes_of, parts.groups.values()))
         self._undo.callback(_forget, parts.fixed)
-        for path, weights in parts.groups.items():
-            if granularity == "block" and not (pack and path in placement.resident):
-                self.streamed_refs.update(ref.key for weight in weights for ref in weight.refs)
+        for weights in parts.groups.values() if granularity == "block" else ():
+            self.streamed_refs.update(ref.key for weight in weights for ref in weight.refs)
         if pack:
             self._pack(model, placement, parts, granularity)
         else:
@@ -91,7 +113,7 @@ class ModelWeights:
             block = Block(
                 placement, path, model.get_submodule(path) if granularity == "block" else model, params
             )
-            (self.resident if path in placement.resident else self.offloaded).append(block)
+            self.blocks.append(block)
             flat_buffers.append(params.flat_buffer)
         if self._store and flat_buffers and not placement.implied:
             self._use_store(self._store, placement.name, flat_buffers, _to_cast(parts.fixed), layout)

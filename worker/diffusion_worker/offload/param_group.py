@@ -114,6 +114,10 @@ class ParamGroup:
         self.unloaded = self._assignments(self._placeholders)  # These put the placeholders back.
         assign(self.unloaded)
 
+    @property
+    def ref_keys(self) -> list[RefKey]:
+        return [ref.key for weight in self._weights for ref in weight.refs]
+
     def loaded_at(self, memory: torch.Tensor) -> list[Assignment]:
         """The assignments that point the model at a copy of the flat buffer in this device memory."""
         views = self.flat_buffer.views(memory)

@@ -1,7 +1,7 @@
 """Splits a model's tensors into those that stay on the device and groups that can be offloaded."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -41,17 +41,23 @@ class _Uses:
 
 
 def partition(
-    model: nn.Module, placement: Placement, granularity: Granularity, borrowed: Collection[nn.Module] = ()
+    model: nn.Module,
+    placement: Placement,
+    granularity: Granularity,
+    borrowed: Collection[nn.Module] = (),
+    copies: Sequence[nn.Module] = (),
 ) -> Partition:
     """Buffers stay on the device, since a model may write to them. So does what two blocks share.
 
-    The `borrowed` modules belong to another component, so they are left out.
+    The `borrowed` modules belong to another component, so they are left out. The `copies` of the model hold
+    the same tensors, and each weight gets its places in them too.
     """
     paths = placement.blocks if granularity == "block" else ()
-    blocks = {model.get_submodule(path): path for path in paths}
+    blocks = {each.get_submodule(path): path for each in (model, *copies) for path in paths}
     result = Partition(groups={path: [] for path in blocks.values()})
     grouped_bytes = 0
-    modules = _walk(model, blocks, "" if granularity == "component" else None)
+    outermost = "" if granularity == "component" else None
+    modules = (found for each in (model, *copies) for found in _walk(each, blocks, outermost))
     for uses in _find_uses(placement.name, (found for found in modules if found[0] not in borrowed)):
         weight, (block, *other_blocks) = Weight(tuple(uses.refs.values())), uses.blocks
         if block is None or other_blocks:

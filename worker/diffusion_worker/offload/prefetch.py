@@ -39,15 +39,32 @@ class PrefetchPredictor:
             self._now[self._current].append(self.first)
             self._before, self._now, self._current = self._now, [[] for _ in self._now], None
 
-    def starting_at(self, block: int, count: int) -> list[int]:
-        """This block and those expected after it: at most `count`, all different."""
+    def starting_at(self, block: int | None, count: int) -> list[int]:
+        """This block and those expected after it: at most `count`, all different.
+
+        None stands for the block that is expected next.
+        """
+        if block is None:
+            block = self.first if self._current is None else self._after(self._current)
         blocks = [block]
-        while len(blocks) < count:
-            before, now = self._before[block], self._now[block]
-            visit = len(now)
-            repeating = visit < len(before) and (not now or now[-1] == before[visit - 1])
-            block = before[visit] if repeating else self._latest[block]
-            if block in blocks:
-                break
+        while len(blocks) < count and (block := self._after(block)) not in blocks:
             blocks.append(block)
         return blocks
+
+    def _after(self, block: int) -> int:
+        before, now = self._before[block], self._now[block]
+        visit = len(now)
+        repeating = visit < len(before) and (not now or now[-1] == before[visit - 1])
+        return before[visit] if repeating else self._latest[block]
+
+
+def merged(predictions: Sequence[Sequence[int]], position: int, count: int) -> list[int]:
+    """The first `count` blocks that the interleaver's sweep from `position` reaches for several lanes."""
+    blocks: list[int] = []
+    while len(blocks) < count and (predictions := [each for each in predictions if each]):
+        position = min((each[0] < position, each[0]) for each in predictions)[1]
+        if position in blocks:
+            break
+        blocks.append(position)
+        predictions = [each[1:] if each[0] == position else each for each in predictions]
+    return blocks

@@ -14,6 +14,7 @@ from diffusion_api.report import ComponentReport
 from diffusion_worker.loader.weight_plan import dtype_name
 from diffusion_worker.offload.backends import BACKENDS
 from diffusion_worker.offload.backends.base import BlockSize, ComponentSizes, MemoryEstimate, OffloadBackend
+from diffusion_worker.offload.buckets import SLOTS
 from diffusion_worker.offload.param_group import bytes_of
 from diffusion_worker.offload.partition import partition
 from diffusion_worker.offload.placement import Placement
@@ -29,6 +30,7 @@ class ComponentEstimate:
     dp_size: int
     fixed_bytes: int  # The weights outside its blocks.
     blocks: tuple[BlockSize, ...]
+    slots: int = SLOTS  # Of the ring, which all components share.
 
     @classmethod
     def of(
@@ -58,7 +60,7 @@ class ComponentEstimate:
     @cached_property
     def memory(self) -> MemoryEstimate:
         resident = [block for block in self.blocks if block.path in self.placement.resident]
-        sizes = ComponentSizes(self.fixed_bytes, resident, self.offloaded_blocks, self.dp_size)
+        sizes = ComponentSizes(self.fixed_bytes, resident, self.offloaded_blocks, self.dp_size, self.slots)
         return self.backend.estimate(sizes)
 
     def with_resident(self, count: int) -> Self:

@@ -10,6 +10,7 @@ from diffusion_api.spec import WorkerSpec
 from diffusion_worker.loader.composition import CONTROLNET
 from diffusion_worker.loader.weight_plan import HostWeightPlan
 from diffusion_worker.offload.backends import BACKENDS
+from diffusion_worker.offload.buckets import SLOTS
 from diffusion_worker.offload.placement import Placement
 from diffusion_worker.planner.estimate import ComponentEstimate
 
@@ -38,20 +39,26 @@ class MemoryPlan:
         return [component.placement for component in self.components]
 
     @property
+    def slots(self) -> int:
+        """How many slots the ring has."""
+        return max((component.slots for component in self.components), default=SLOTS)
+
+    @property
     def ring_bytes(self) -> int:
         """The device memory of all backends' slots."""
         sizes: dict[str, list[int]] = {mode: [] for mode in BACKENDS}
         for component in self.components:
             sizes[component.placement.mode] += [block.padded_bytes for block in component.offloaded_blocks]
         dp_size = self.spec.parallel.data_parallel_size
-        return sum(backend.slot_bytes(sizes[mode], dp_size) for mode, backend in BACKENDS.items())
+        return sum(backend.slot_bytes(sizes[mode], dp_size, self.slots) for mode, backend in BACKENDS.items())
 
     @property
     def device_bytes(self) -> int:
         """The most weight bytes on one device at a time."""
         lasting = sum(component.memory.lasting_device_bytes for component in self.components)
         temporary = max((component.memory.temporary_device_bytes for component in self.components), default=0)
-        return lasting + self.ring_bytes + temporary + self.loras.device_bytes
+        loras = self.loras.device_bytes * self.spec.serving.max_concurrent_requests
+        return lasting + self.ring_bytes + temporary + loras
 
     @property
     def host_bytes(self) -> int:
@@ -83,6 +90,14 @@ class MemoryPlan:
     def with_resident(self, count: int, names: Collection[str]) -> Self:
         """The plan with this many resident blocks in each of these components."""
         changed = (c.with_resident(count) if c.placement.name in names else c for c in self.components)
+        return replace(self, components=tuple(changed))
+
+    def with_schedule(self, resident: Mapping[str, frozenset[str]], slots: int) -> Self:
+        """The plan with these resident blocks, by component, and this many slots in the ring."""
+        changed = (
+            replace(c, placement=replace(p, resident=resident.get(p.name, p.resident)), slots=slots)
+            for c, p in zip(self.components, self.placements, strict=True)
+        )
         return replace(self, components=tuple(changed))
 
     def without_weight_plans(self) -> Self:

@@ -11,6 +11,7 @@ from diffusion_worker.planner import dry_run, limits
 from diffusion_worker.planner.host_estimate import HostEstimate
 from diffusion_worker.planner.memory_plan import MemoryPlan
 from diffusion_worker.planner.recommendation import Recommendation, recommend
+from diffusion_worker.planner.step_times import StepTimes, step_times
 from diffusion_worker.sources.model_files import ModelFiles
 
 
@@ -35,10 +36,16 @@ class PlanReport(Record):
     error: Finding | None  # What would stop a worker.
     resources: dict[str, dict[str, str]]
     recommendation: Recommendation | None
+    step_times: StepTimes | None
 
 
 def make_report(
-    spec: Spec, files: ModelFiles, link_rate: int, gpu_bytes: int | None, missing_lora: Failure | None = None
+    spec: Spec,
+    files: ModelFiles,
+    link_rate: int,
+    gpu_bytes: int | None,
+    missing_lora: Failure | None = None,
+    compute_seconds: float | None = None,
 ) -> PlanReport:
     """The report for a model. `missing_lora` is the failure to fetch its LoRAs, if there was one."""
     info = inspect_pipeline(files, spec.model)
@@ -63,6 +70,7 @@ def make_report(
         error=error,
         resources=_resources(plan, files),
         recommendation=None if gpu_bytes is None else recommend(info, spec, gpu_bytes, link_rate),
+        step_times=None if compute_seconds is None else step_times(plan, link_rate, compute_seconds),
     )
 
 

@@ -21,6 +21,7 @@ from diffusion_worker.features import (
     quantization,
     step_cache,
     tensor_parallel,
+    vae_tiling,
 )
 from diffusion_worker.loader import signature
 from diffusion_worker.loader.component import Component
@@ -28,6 +29,7 @@ from diffusion_worker.loader.pipeline_info import PipelineInfo
 from diffusion_worker.offload.backends import BACKENDS
 from diffusion_worker.offload.placement import Placement
 from diffusion_worker.offload.strategy import place_components
+from diffusion_worker.planner import residency
 from diffusion_worker.planner.estimate import ComponentEstimate
 from diffusion_worker.planner.memory_plan import LoraEstimate, MemoryPlan
 from diffusion_worker.platforms.base import Platform
@@ -64,11 +66,14 @@ def make_plan(info: PipelineInfo, spec: WorkerSpec, platform: Platform | type[Pl
     fallbacks += _host_store_fallbacks(spec, placed.placements)
     fallbacks += step_cache.unsupported_reasons(spec.cache, info.dits)
     fallbacks += prompt_cache.unsupported_reasons(spec.cache, info.pipeline)
+    meta_models = (component.meta_model for component in info.components)
+    fallbacks += vae_tiling.unsupported_reasons(spec.model.vae_tiling, meta_models, info.pipeline)
     sizes = lora_header.loaded_sizes(info)
     loras = LoraEstimate(sum(sizes.values()), sum(sizes[name] for name in lora.largest_stack(sizes, spec)))
-    return MemoryPlan(
+    plan = MemoryPlan(
         spec, info.pipeline.__name__, placed.strategy, tuple(estimates), weight_plans, tuple(fallbacks), loras
     )
+    return residency.place_by_size(plan)
 
 
 def allow_fallbacks(fallbacks: Sequence[Failure], spec: WorkerSpec) -> list[Finding]:

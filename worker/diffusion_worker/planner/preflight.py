@@ -10,7 +10,7 @@ from diffusion_api.pins import Pins
 from diffusion_api.reasons import Failure, is_transient
 from diffusion_api.report import Report, Stage
 from diffusion_api.spec import WorkerSpec
-from diffusion_worker.compat.optional_imports import prepare_libraries
+from diffusion_worker.compat.optional_imports import optional_packages, prepare_libraries
 from diffusion_worker.sources import model_files
 from diffusion_worker.sources.base import Folders
 from diffusion_worker.sources.model_files import ModelFiles
@@ -65,7 +65,7 @@ def check(
 
 def plan(spec: WorkerSpec, files: ModelFiles, memory_limit: int | None = None) -> Report:
     # torch and diffusers take seconds to import, so a missing model is reported before that.
-    prepare_libraries(files.folders, spec.quantization)
+    prepare_libraries(optional_packages(files.folders, spec.quantization))
     from diffusion_worker.loader.pipeline_info import inspect_pipeline
     from diffusion_worker.planner import dry_run, limits
 

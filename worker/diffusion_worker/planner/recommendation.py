@@ -11,7 +11,7 @@ from diffusion_api.validation import validate_spec
 from diffusion_worker.loader.pipeline_info import PipelineInfo
 from diffusion_worker.planner import limits
 from diffusion_worker.planner.memory_plan import MemoryPlan
-from diffusion_worker.planner.residency import resident_options
+from diffusion_worker.planner.residency import place_by_size, resident_options
 
 # A checkpoint's headers cannot tell these, so they are guesses.
 CONTEXT_BYTES, ACTIVATION_SHARE = 2**30, 0.25
@@ -42,6 +42,7 @@ def recommend(info: PipelineInfo, spec: Spec, gpu_bytes: int, link_rate: int) ->
         if candidate.plan.device_bytes <= allowance:
             break
     offload, plan = min(tried, key=lambda candidate: candidate.plan.device_bytes)
+    plan = place_by_size(plan)
     return Recommendation(
         gpu_bytes=gpu_bytes,
         weights_allowance_bytes=allowance,

@@ -1,13 +1,42 @@
-"""The search for resident blocks. A memory budget and `diffusionctl plan --gpu-memory` both use it."""
+"""Chooses a plan's resident blocks and the depth of its ring, for `residentLayers` or for a memory budget."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
+from diffusion_worker.offload.backends.layerwise import LayerwiseBackend
+from diffusion_worker.offload.buckets import SLOTS
+from diffusion_worker.offload.schedule_search import Problem, Schedule, best_schedule
+from diffusion_worker.offload.simulator import BlockCost, step_seconds
+from diffusion_worker.planner.estimate import ComponentEstimate
 from diffusion_worker.planner.memory_plan import MemoryPlan
+
+# Without measurements, a choice must do well at all of these ratios of a step's transfer to its compute.
+_LIKELY_RATIOS = (0.5, 0.75, 1, 1.25, 1.5, 2, 3)
+_MOST_SIZES = 4
+
+
+@dataclass(frozen=True)
+class Timings:
+    """How fast one device copies and computes."""
+
+    link_rate: float
+    # Each DiT's blocks in the order in which they run, with their compute times.
+    block_seconds: Mapping[str, Mapping[str, float]]
+    least_slots: int = 2  # More, if blocks call one another.
+
+    @classmethod
+    def uniform(cls, plan: MemoryPlan, link_rate: float, compute_seconds: float) -> "Timings":
+        """Assumes that all blocks of a DiT take equally long, as they nearly do in today's models."""
+        seconds = {
+            dit.placement.name: {block.path: compute_seconds / len(dit.blocks) for block in dit.blocks}
+            for dit in streamed_dits(plan)
+        }
+        return cls(link_rate, seconds)
 
 
 class ResidentOption(NamedTuple):
-    """A plan in which some components each keep up to `blocks` blocks on the device."""
+    """A plan in which some components each keep up to `blocks` blocks on the device, evenly spread."""
 
     blocks: int
     plan: MemoryPlan
@@ -21,23 +50,116 @@ def resident_options(plan: MemoryPlan, names: Sequence[str]) -> Iterator[Residen
         yield ResidentOption(count, plan.with_resident(count, names))
 
 
-def fill_with_resident_blocks(plan: MemoryPlan, device_bytes: int) -> MemoryPlan:
-    """The fastest plan within this much device memory.
+def streamed_dits(plan: MemoryPlan) -> list[ComponentEstimate]:
+    """The DiTs that go through the ring."""
+    streamed = (component for component in plan.components if component.backend is LayerwiseBackend)
+    return [component for component in streamed if component.placement.role == "dit" and component.blocks]
 
-    All DiTs get equally many blocks, and then each gets more.
+
+def place_by_size(plan: MemoryPlan) -> MemoryPlan:
+    """Move evenly spread resident blocks to better places, knowing only the blocks' sizes.
+
+    Each DiT keeps its count, and the plan takes no more device memory, so whatever fitted still fits.
     """
+    dits = streamed_dits(plan)
+    if not any(0 < len(dit.placement.resident) < len(dit.blocks) for dit in dits):
+        return plan
+    # For blocks of one size an even spread is the best. Many sizes mean a UNet, whose blocks neither take
+    # equally long nor run in the order in which it lists them.
+    if not 1 < max(len({block.padded_bytes for block in dit.blocks}) for dit in dits) <= _MOST_SIZES:
+        return plan
+    size = max(sum(block.padded_bytes for block in dit.blocks) for dit in dits)
+    rates = {size / ratio: 1.0 for ratio in _LIKELY_RATIOS}
+    return _improved(
+        plan, Timings.uniform(plan, size, 1).block_seconds, rates, plan.device_bytes, SLOTS, True
+    )
+
+
+def open_to_residents(plan: MemoryPlan) -> list[str]:
+    """The DiTs whose resident blocks a memory budget may choose."""
     offload = plan.spec.offload
     options = offload.layer_options.dit if offload else None
     if options and "resident_layers" in options.model_fields_set:  # The user has chosen.
-        return plan
-    dits = [
+        return []
+    return [
         component.placement.name
         for component in plan.components
         if component.placement.role == "dit"
         and component.backend.allows_resident_blocks
         and not component.placement.resident
     ]
+
+
+def fill_with_resident_blocks(plan: MemoryPlan, device_bytes: int, timings: Timings | None) -> MemoryPlan:
+    """The fastest plan within this much device memory. Without timings, the blocks are spread evenly."""
+    return _filled(plan, open_to_residents(plan), device_bytes, timings)
+
+
+def trade_offs(plan: MemoryPlan, timings: Timings, count: int) -> Iterator[MemoryPlan]:
+    """The fastest plans for evenly spaced amounts of device memory, up to that for all blocks of the DiTs."""
+    names = [dit.placement.name for dit in streamed_dits(plan)]
+    bare = plan.with_schedule(dict.fromkeys(names, frozenset()), SLOTS)
+    least, most = bare.device_bytes, next(resident_options(bare, names)).plan.device_bytes
+    for point in range(count):
+        yield _filled(bare, names, least + max(0, most - least) * point // (count - 1), timings)
+
+
+def rates_near(link_rate: float) -> dict[float, float]:
+    """The measured rate, and a little weight on half of it, to break ties for smaller requests."""
+    return {link_rate: 1.0, link_rate / 2: 0.02}
+
+
+def expected_step_seconds(plan: MemoryPlan, timings: Timings) -> float:
+    """The simulated time of one call of the slowest streamed DiT."""
+    times = []
+    for dit in streamed_dits(plan):
+        seconds = timings.block_seconds[dit.placement.name]
+        resident = {index for index, path in enumerate(seconds) if path in dit.placement.resident}
+        times.append(step_seconds(_costs(dit, seconds), resident, plan.slots, timings.link_rate))
+    return max(times)
+
+
+def _filled(plan: MemoryPlan, dits: Sequence[str], device_bytes: int, timings: Timings | None) -> MemoryPlan:
+    # All DiTs get equally many blocks, and then each gets more. The search starts from there.
     for names in (dits, *([name] for name in dits)):
         fitting = (o.plan for o in resident_options(plan, names) if o.plan.device_bytes <= device_bytes)
         plan = next(fitting, plan)
-    return plan
+    if not dits or not timings or not any(dit.offloaded_blocks for dit in streamed_dits(plan)):
+        return plan
+    rates = rates_near(timings.link_rate)
+    return _improved(plan, timings.block_seconds, rates, device_bytes, timings.least_slots, False)
+
+
+def _improved(
+    plan: MemoryPlan,
+    block_seconds: Mapping[str, Mapping[str, float]],
+    rates: Mapping[float, float],
+    device_bytes: int,
+    least_slots: int,
+    keep_counts: bool,
+) -> MemoryPlan:
+    dits = {dit.placement.name: dit for dit in streamed_dits(plan)}
+    blocks = [(name, path) for name in dits for path in block_seconds[name]]
+    others = [
+        block.padded_bytes
+        for component in plan.components
+        if component.backend is LayerwiseBackend and component.placement.name not in dits
+        for block in component.offloaded_blocks
+    ]
+    models = [_costs(dit, block_seconds[name]) for name, dit in dits.items()]
+    sizes = [block.size for model in models for block in model]
+    resident = frozenset(n for n, (name, path) in enumerate(blocks) if path in dits[name].placement.resident)
+    streamed = others + [size for n, size in enumerate(sizes) if n not in resident]
+    in_use = sum(sizes[n] for n in resident) + LayerwiseBackend.slot_bytes(streamed, 1, plan.slots)
+    room = in_use + device_bytes - plan.device_bytes
+    problem = Problem(models, others, room, rates, least_slots, keep_counts)
+    best = best_schedule(problem, Schedule(resident, plan.slots))
+    chosen = {name: frozenset(blocks[n][1] for n in best.resident if blocks[n][0] == name) for name in dits}
+    for name, dit in dits.items():  # A block without weights of its own is in no simulation, but it counts.
+        chosen[name] |= dit.placement.resident - block_seconds[name].keys()
+    return plan.with_schedule(chosen, best.slots)
+
+
+def _costs(dit: ComponentEstimate, seconds: Mapping[str, float]) -> list[BlockCost]:
+    sizes = {block.path: block.padded_bytes for block in dit.blocks}
+    return [BlockCost(sizes[path], taken) for path, taken in seconds.items()]

@@ -8,7 +8,7 @@ issued* counts, and if there is none, `wait` does nothing. Only `synchronize` bl
 import mmap
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from typing import Any, Protocol
 
 import torch
@@ -120,7 +120,13 @@ class Platform(ABC):
 
     @abstractmethod
     def pin(self, memory: torch.Tensor) -> Callable[[], None]:
-        """Page-lock a range of shared memory, and return a function that unlocks it. Raises PinError."""
+        """Page-lock a range of memory, and return a function that unlocks it. Raises PinError.
+
+        Several threads may call this at once.
+        """
+
+    def enter_thread(self) -> None:  # noqa: B027
+        """Prepare a new thread for using the device."""
 
     def allocate(self, size: int) -> torch.Tensor:
         """Allocate device memory. Work that is queued on the compute stream may still be using it."""
@@ -132,11 +138,19 @@ class Platform(ABC):
 
     def pinned(self, size: int, undo: ExitStack) -> list[torch.Tensor]:
         """Exactly `size` pinned bytes, in chunks. torch's own allocator would round up to a power of two."""
-        mapping = mmap.mmap(-1, size, mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0))
-        return self.pin_in_place(torch.frombuffer(mapping, dtype=torch.uint8), undo)
+        mapping = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+        # Huge pages are much faster to get and to pin. A fork would have to copy pinned pages at once.
+        for advice in ("MADV_HUGEPAGE", "MADV_DONTFORK"):
+            with suppress(AttributeError, OSError):
+                mapping.madvise(getattr(mmap, advice))
+        memory = torch.frombuffer(mapping, dtype=torch.uint8)
+        memory[
+            :: mmap.PAGESIZE
+        ].zero_()  # Threads can get their pages side by side here, unlike in the driver.
+        return self.pin_in_place(memory, undo)
 
     def pin_in_place(self, memory: torch.Tensor, undo: ExitStack) -> list[torch.Tensor]:
-        """Pin all of a range of shared memory that starts on a page, or none of it."""
+        """Pin all of a range of memory that starts on a page, or none of it."""
         # The tensor owns the mapping, and each unpin function holds its chunk. So the memory is always
         # unpinned before it is unmapped.
         chunks = list(memory.split(PIN_CHUNK))

@@ -108,6 +108,9 @@ class TorchDevice(Platform):
     def stream(self) -> Stream:
         return DeviceStream(self.module, self.module.Stream(self.device), self.index)
 
+    def enter_thread(self) -> None:
+        self.module.set_device(self.index)
+
     def event(self) -> Event:
         event = self.module.Event(**self.event_options)
         self.compute.record(event)  # The driver's event is made at the first record.

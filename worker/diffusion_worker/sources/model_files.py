@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
@@ -97,6 +97,21 @@ def fetch(model: Model, folders: Folders, progress: Progress) -> ModelFiles:
 def fetch_headers(model: Model, folders: Folders, scratch: Path) -> ModelFiles:
     """Enough to plan from, with no weights downloaded. LoRAs are left out."""
     return _gather(model, folders, _header_fetcher(folders, scratch, {}), ())
+
+
+def weight_paths(model: Model, files: ModelFiles) -> list[Path]:
+    """The weight files that loading is likely to read. It leaves any error in them for planning to report."""
+    places = [(files.root, selection.pipeline("", model.variant, files.components, not files.checkpoint))]
+    places += [
+        (own.path, selection.component("", name, None, model.variant))
+        for name, own in files.components.items()
+    ]
+    paths = [files.checkpoint.path] if files.checkpoint else []
+    for place, wanted in places:
+        with suppress(Failure, OSError):
+            names = wanted.choose(selection.names_under(place), place.joinpath) if place.is_dir() else [""]
+            paths += (place / name for name in names)
+    return [path for path in paths if path.name.endswith(weight_files.SINGLE_FILE_SUFFIXES)]
 
 
 def sample_loras(loras: Sequence[Lora], folders: Folders, scratch: Path) -> tuple[LoraFile, ...]:

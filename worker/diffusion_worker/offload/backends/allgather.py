@@ -9,15 +9,16 @@ from typing import Any
 
 import torch
 
+from diffusion_worker.compat.torch_compat import profiler_range
 from diffusion_worker.host.flat_buffer import aligned
 from diffusion_worker.offload.backends.base import (
-    SLOTS,
     BackendContext,
     ComponentSizes,
     MemoryEstimate,
     fullest_slots,
 )
 from diffusion_worker.offload.backends.gather import GatherBackend
+from diffusion_worker.offload.buckets import SLOTS
 from diffusion_worker.offload.copier import CopyOp, SlotEvents
 from diffusion_worker.offload.param_group import ParamGroup, ParamRef, assign, clone_if_aliased
 
@@ -50,7 +51,7 @@ class AllGatherBackend(GatherBackend):
     mode = "gathered"
 
     @classmethod
-    def slot_bytes(cls, padded_sizes: Sequence[int], dp_size: int) -> int:
+    def slot_bytes(cls, padded_sizes: Sequence[int], dp_size: int, slots: int) -> int:
         return SLOTS * dp_size * _shard_bytes(max(padded_sizes, default=0), dp_size)
 
     @classmethod
@@ -84,7 +85,8 @@ class AllGatherBackend(GatherBackend):
         own_shard = target.own_shards[block]
         self._copier.send([own_shard], target.events)
         self._copier.receive(target.events)
-        self._stream.run(partial(self._parallel_state.all_gather_shards, target.all_shards[block]))
+        with profiler_range("offload.gather"):
+            self._stream.run(partial(self._parallel_state.all_gather_shards, target.all_shards[block]))
         self._stream.record(target.gathered)
         # This frees the slot if only other ranks run the block. If ours runs it, `run` records the event
         # again.
@@ -96,7 +98,8 @@ class AllGatherBackend(GatherBackend):
 
     def run(self, block: int, slot: int, forward: Callable[[], Any]) -> Any:
         target = self._slots[slot]
-        self._compute.wait(target.gathered)
+        with profiler_range("offload.wait"):
+            self._compute.wait(target.gathered)
         self.stalled.stop()
         assign(target.assignments[block])
         try:

@@ -13,16 +13,16 @@ from diffusion_worker.distributed.parallel_state import ParallelState
 from diffusion_worker.hooks import HookOrder, Wrapper, wrap_model
 from diffusion_worker.host.flat_buffer import FlatBuffer, padded_bytes
 from diffusion_worker.host.pinning import Pinner, Watchdog
+from diffusion_worker.offload.buckets import SLOTS
 from diffusion_worker.offload.casts import TemporaryCasts
 from diffusion_worker.offload.copier import H2DCopier
+from diffusion_worker.offload.interleaver import Interleaver
 from diffusion_worker.offload.model_weights import ModelWeights
 from diffusion_worker.offload.param_group import Weight
 from diffusion_worker.offload.partition import Granularity
 from diffusion_worker.offload.placement import Placement
 from diffusion_worker.platforms.base import Platform, Stream
 
-# One slot computes and one fills. The third lets copies get ahead, since blocks differ in size and in time.
-SLOTS = 3
 # A pipeline calls a VAE's encode and decode, and never its forward.
 _ENTRY_METHODS = ("forward", "encode", "decode")
 
@@ -44,6 +44,7 @@ class ComponentSizes:
     resident: Sequence[BlockSize]
     offloaded: Sequence[BlockSize]
     dp_size: int
+    slots: int  # Of the ring.
 
 
 @dataclass(frozen=True)
@@ -65,13 +66,15 @@ class MemoryEstimate:
 class BackendContext:
     """What the manager gives its backends to work with."""
 
-    models: Mapping[str, nn.Module]
+    lanes: Sequence[Mapping[str, nn.Module]]  # Each lane's models. Only rank-local backends have several.
+    interleaver: Interleaver
+    slots: int  # Of the ring. The backends that gather always have `SLOTS`.
     placements: Sequence[Placement]
     platform: Platform
     parallel_state: ParallelState
     weights: ModelWeights
     pinner: Pinner
-    casts: TemporaryCasts
+    casts: Sequence[TemporaryCasts]  # Each lane's.
     watchdog: Watchdog
     undo: ExitStack  # A backend registers its clean-up here.
     copiers: list[H2DCopier] = field(default_factory=list)
@@ -88,9 +91,9 @@ class BackendContext:
 
     def wrap_entry_methods(self, name: str, wrapper: Wrapper) -> None:
         """Wrap each method through which a pipeline runs this component."""
-        model = self.models[name]
-        for method in (method for method in _ENTRY_METHODS if hasattr(model, method)):
-            wrap_model(model, method, HookOrder.OFFLOAD, wrapper, self.undo)
+        for model in (models[name] for models in self.lanes):
+            for method in (method for method in _ENTRY_METHODS if hasattr(model, method)):
+                wrap_model(model, method, HookOrder.OFFLOAD, wrapper, self.undo)
 
 
 class OffloadBackend(ABC):
@@ -99,7 +102,7 @@ class OffloadBackend(ABC):
     The class methods need no device: the planner calls them to foresee memory. The manager then makes an
     instance, calls `attach` once, and calls `finish` after each request.
 
-    While its blocks run, a backend has these duties. `layerwise.py` shows them all.
+    While its blocks run, a backend has these duties. `layerwise.py` and `ring.py` show them all.
 
     - Point the model at the weights with `ParamGroup.loaded_at`, and put `ParamGroup.unloaded` back after.
     - Serve weights that are used outside their block, through `ParamGroup.on_fault`.
@@ -123,7 +126,7 @@ class OffloadBackend(ABC):
         return sum(padded_bytes(weight.get()) for weight in weights)
 
     @classmethod
-    def slot_bytes(cls, padded_sizes: Sequence[int], dp_size: int) -> int:
+    def slot_bytes(cls, padded_sizes: Sequence[int], dp_size: int, slots: int) -> int:
         """The device memory to set aside for this backend, given every block that it offloads."""
         return 0
 
@@ -169,6 +172,6 @@ class NoOffloadBackend(OffloadBackend):
         """There is nothing to move."""
 
 
-def fullest_slots(sizes: Sequence[int]) -> int:
+def fullest_slots(sizes: Sequence[int], slots: int = SLOTS) -> int:
     """The most that the slots can hold at one time, if each holds one of these sizes."""
-    return sum(sorted(sizes, reverse=True)[:SLOTS])
+    return sum(sorted(sizes, reverse=True)[:slots])

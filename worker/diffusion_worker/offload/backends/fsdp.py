@@ -12,15 +12,16 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from diffusion_worker.compat.torch_compat import profiler_range
 from diffusion_worker.host.host_memory import return_freed_memory
 from diffusion_worker.offload.backends.base import (
-    SLOTS,
     BackendContext,
     ComponentSizes,
     MemoryEstimate,
     fullest_slots,
 )
 from diffusion_worker.offload.backends.gather import GatherBackend
+from diffusion_worker.offload.buckets import SLOTS
 from diffusion_worker.offload.copier import SlotEvents
 from diffusion_worker.offload.model_weights import UnpackedBlock
 from diffusion_worker.offload.param_group import Weight, WeightStats, bytes_of
@@ -92,14 +93,16 @@ class FsdpBackend(GatherBackend):
         for stale in (n for n, held in enumerate(self._held) if n == slot or held == block):
             self._reshard(stale)
         sharded, self._held[slot] = self._sharded[block], block
-        self._stream.run(lambda: sharded.holder.unshard(async_op=True).wait())
+        with profiler_range("offload.gather"):
+            self._stream.run(lambda: sharded.holder.unshard(async_op=True).wait())
         self._stream.record(self._events[slot].ready)
         own = sharded.size // self._dp_size
         sharded.stats.record_load(sharded.size, gathered=sharded.size - own)
         sharded.stats.streamed -= own if sharded.resident else 0
 
     def run(self, block: int, slot: int, forward: Callable[[], Any]) -> Any:
-        self._compute.wait(self._events[slot].ready)
+        with profiler_range("offload.wait"):
+            self._compute.wait(self._events[slot].ready)
         self.stalled.stop()
         self._running.add(block)
         try:

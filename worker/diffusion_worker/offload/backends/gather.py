@@ -44,7 +44,7 @@ class GatherBackend(OffloadBackend):
             context.wrap_forward(block.module, partial(coordinator.around_block, index))
         for placement in context.placements:
             if (name := placement.name) in owners:
-                context.wrap_forward(context.models[name], partial(coordinator.around_model, name))
+                context.wrap_forward(context.lanes[0][name], partial(coordinator.around_model, name))
             elif placement.role != "other":
                 context.wrap_entry_methods(name, coordinator.around_other)
 

@@ -1,208 +1,138 @@
-"""Layerwise offload: streams blocks through a ring of three slots of device memory.
+"""Layerwise offload: copies each block into the ring while the blocks before it run."""
 
-Each slot knows which bucket of blocks it holds, and a block checks on entry that it is in a slot. So a block
-that is skipped, repeated or run out of order costs at most an extra copy, and so does an exception. All views
-and events are made in advance, so a step allocates nothing.
-"""
-
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
-from itertools import groupby
 from typing import Any
 
 import torch
 
 from diffusion_worker.hooks import Method
 from diffusion_worker.offload.backends.base import (
-    SLOTS,
     BackendContext,
     ComponentSizes,
     MemoryEstimate,
     OffloadBackend,
     fullest_slots,
 )
-from diffusion_worker.offload.copier import CopyOp, SlotEvents
+from diffusion_worker.offload.buckets import make_buckets
 from diffusion_worker.offload.model_weights import Block
-from diffusion_worker.offload.param_group import Assignment, ParamRef, assign, clone_if_aliased
-from diffusion_worker.offload.prefetch import PrefetchPredictor
-from diffusion_worker.platforms.base import Platform
+from diffusion_worker.offload.param_group import ParamRef, clone_if_aliased
+from diffusion_worker.offload.ring import Ring
 
-Bucket = Sequence[Block]  # Neighbouring blocks that are copied into one slot together.
-
-
-def make_buckets(sizes: Mapping[str, int]) -> list[list[str]]:
-    """Group one model's blocks, by path. Small neighbours join up to the size of the largest block.
-
-    Copying can then get ahead by as many bytes during small blocks as during large ones. Flux needs that
-    lead, because its large blocks have more than twice the bytes for the same compute.
-    """
-    buckets: list[list[str]] = []
-    largest, room = max(sizes.values(), default=0), 0
-    for path, size in sizes.items():
-        if size > room or path.rpartition(".")[0] != buckets[-1][0].rpartition(".")[0]:
-            buckets.append([])
-            room = largest
-        buckets[-1].append(path)
-        room -= size
-    return buckets
-
-
-class _Slot:
-    """One range of device memory, with the copies and assignments that would put each bucket into it."""
-
-    def __init__(self, memory: torch.Tensor, buckets: Sequence[Bucket], platform: Platform) -> None:
-        self.events = SlotEvents(platform)
-        self.copies: list[list[CopyOp]] = []
-        self.assignments: list[list[Assignment]] = []
-        for bucket in buckets:
-            sizes = [block.params.flat_buffer.size for block in bucket]
-            targets = list(zip(bucket, memory[: sum(sizes)].split(sizes), strict=True))
-            self.copies.append([CopyOp(block.params.flat_buffer, target) for block, target in targets])
-            self.assignments.append([a for block, target in targets for a in block.params.loaded_at(target)])
-        self.bucket: int | None = None  # The one that it holds, or that is on its way.
-        self.users = 0  # The blocks that are running from it. One block may call another.
+# Makes a context in which one block computes, once its weights are on their way to it.
+BlockObserver = Callable[[Block], AbstractContextManager[object]]
 
 
 class LayerwiseBackend(OffloadBackend):
-    """Copies each block to the device while the blocks before it run. All components share one ring."""
+    """Streams blocks through one ring, which all components and all lanes share.
+
+    The manager may close the ring and open another, once the warm-up has shown the order of the blocks.
+    """
 
     mode = "streamed"
     shares_copier = True
     allows_resident_blocks = True
 
     @classmethod
-    def slot_bytes(cls, padded_sizes: Sequence[int], dp_size: int) -> int:
-        return min(SLOTS, len(padded_sizes)) * max(padded_sizes, default=0)
+    def slot_bytes(cls, padded_sizes: Sequence[int], dp_size: int, slots: int) -> int:
+        return min(slots, len(padded_sizes)) * max(padded_sizes, default=0)
 
     @classmethod
     def estimate(cls, sizes: ComponentSizes) -> MemoryEstimate:
-        weights = {block.path: block.weight_bytes for block in sizes.offloaded}
-        padded = {block.path: block.padded_bytes for block in sizes.offloaded}
+        weights = [block.weight_bytes for block in sizes.offloaded]
+        padded = [block.padded_bytes for block in sizes.offloaded]
+        buckets = [sum(weights[index] for index in bucket) for bucket in make_buckets(padded)]
         return MemoryEstimate(
             lasting_device_bytes=sizes.fixed_bytes + sum(block.padded_bytes for block in sizes.resident),
             resident_bytes=sum(block.weight_bytes for block in sizes.resident),
-            peak_loaded_bytes=fullest_slots(
-                [sum(weights[p] for p in paths) for paths in make_buckets(padded)]
-            ),
-            pinnable_bytes=sum(padded.values()),
-            bytes_per_call=sum(weights.values()),
+            peak_loaded_bytes=fullest_slots(buckets, sizes.slots),
+            pinnable_bytes=sum(padded),
+            bytes_per_call=sum(weights),
         )
 
     def __init__(self, context: BackendContext, slot_memory: torch.Tensor) -> None:
         super().__init__(context, slot_memory)
-        blocks = context.weights.offloaded_in(self.mode)
-        self._buckets, self._predictor = _buckets_and_order(blocks)
-        self._copier, self._misses = context.shared_copier, 0
-        self._stats = [bucket[0].params.stats for bucket in self._buckets]
-        self._sizes = [sum(block.params.flat_buffer.weight_bytes for block in b) for b in self._buckets]
-        self._unloaded = [[a for block in bucket for a in block.params.unloaded] for bucket in self._buckets]
-        parts = slot_memory.chunk(min(SLOTS, len(blocks)))
-        self._slots = [_Slot(part, self._buckets, context.platform) for part in parts]
-        self._slot_of: list[_Slot | None] = [None] * len(self._buckets)
-        self._idle = len(self._slots)  # How many slots no block is running from.
-        self._latest: int | None = None  # The bucket that compute last waited for.
-        self._addresses = range(slot_memory.data_ptr(), slot_memory.data_ptr() + slot_memory.nbytes)
-        for slot in self._slots:
-            self._copier.release(slot.events)
-        context.undo.callback(self._close)
+        self.observer: BlockObserver | None = None
+        self._blocks = [block for block in context.weights.blocks if block.placement.mode == self.mode]
+        self._have_run: dict[Block, None] = {}  # In the order of their first calls.
+        self._earlier_misses = 0
+        self._ring = self._new_ring(slot_memory, context.slots)
+        context.undo.callback(lambda: self._ring.close())
+
+    @property
+    def run_order(self) -> list[Block]:
+        """The blocks, in the order of their first calls. One that has not run stays after its neighbour."""
+        rank = {block: number for number, block in enumerate(self._have_run)}
+        keys, last = {}, -1
+        for block in self._blocks:
+            keys[block] = last = rank.get(block, last)
+        return sorted(self._blocks, key=keys.__getitem__)
+
+    @property
+    def guessed_the_order(self) -> bool:
+        """Whether the ring was built for the order in which the blocks have run."""
+        return self.run_order == self._blocks
+
+    @property
+    def deepest_nesting(self) -> int:
+        """The most slots that blocks which call one another have held at one time."""
+        return self._ring.deepest
 
     def attach(self) -> None:
-        for index, bucket in enumerate(self._buckets):
-            for block in bucket:
-                block.params.on_fault(partial(self._fetch_weight, index))
-                self._context.wrap_forward(block.module, partial(self._with_weights, index))
+        for block in self._blocks:
+            block.params.on_fault(partial(self._fetch_weight, block))
+            for models in self._context.lanes:
+                module = models[block.placement.name].get_submodule(block.path)
+                self._context.wrap_forward(module, partial(self._with_weights, block))
         self.finish()
 
     def finish(self) -> None:
         """Start copying the blocks that the next request is expected to begin with."""
-        self._latest = None
-        self._predictor.finish()
-        self._prefetch(self._predictor.starting_at(self._predictor.first, self._idle))
+        self._ring.finish()
 
     def counters(self) -> dict[str, float]:
-        return {"prefetch_misses": self._misses}
+        return {"prefetch_misses": self._earlier_misses + self._ring.misses}
 
-    def _close(self) -> None:
-        self._slots, self._slot_of = [], []
+    def close_ring(self) -> None:
+        """Wait for the copies under way, and let go of the slots. No block may run until `open_ring`."""
+        self._context.shared_copier.drain()
+        self._ring.close()
 
-    def _with_weights(self, bucket: int, forward: Method) -> Method:
+    def open_ring(self, slot_memory: torch.Tensor, slots: int) -> None:
+        self._earlier_misses += self._ring.misses
+        self._blocks = self.run_order
+        self._ring = self._new_ring(slot_memory, slots)
+        self.finish()
+
+    def _new_ring(self, memory: torch.Tensor, slots: int) -> Ring:
+        context = self._context
+        resident, copier = context.weights.resident, context.shared_copier
+        return Ring(self._blocks, resident, memory, slots, copier, context.platform, context.interleaver)
+
+    def _with_weights(self, block: Block, forward: Method) -> Method:
         def streamed(*args: Any, **kwargs: Any) -> Any:
-            slot = self._enter(bucket)
+            self._have_run.setdefault(block)
+            slot = self._ring.enter(block)
             try:
-                return clone_if_aliased(forward(*args, **kwargs), self._addresses)
+                if self.observer:
+                    with self.observer(block):
+                        output = forward(*args, **kwargs)
+                else:
+                    output = forward(*args, **kwargs)
+                return clone_if_aliased(output, self._ring.addresses) if slot else output
             finally:
-                self._leave(bucket, slot)
+                if slot:
+                    self._ring.leave(slot)
 
         return streamed
 
-    def _enter(self, bucket: int) -> _Slot:
-        slot = self._slot_of[bucket]
-        if slot is None or not slot.users:
-            if not self._idle:
-                raise RuntimeError(
-                    f"More than {SLOTS} streamed blocks call one another. Stream the outer ones."
-                )
-            # A further block of the latest bucket has already arrived, and the next buckets are on their way.
-            if slot is None or bucket != self._latest:
-                slot = self._wait_for(bucket)
-            assign(slot.assignments[bucket])
-            self._idle -= 1
-        slot.users += 1
-        return slot
-
-    def _wait_for(self, bucket: int) -> _Slot:
-        self._misses += self._slot_of[bucket] is None
-        self._latest = None
-        self._predictor.visit(bucket)
-        self._prefetch(self._predictor.starting_at(bucket, self._idle))
-        slot = self._slot_of[bucket]
-        assert slot
-        try:
-            self._copier.receive(slot.events)
-        except BaseException:
-            self._evict(slot)
-            raise
-        self._latest = bucket
-        return slot
-
-    def _leave(self, bucket: int, slot: _Slot) -> None:
-        slot.users -= 1
-        if not slot.users:
-            self._idle += 1
-            assign(self._unloaded[bucket])
-            self._copier.release(slot.events)
-
-    def _prefetch(self, wanted: list[int]) -> None:
-        for bucket in wanted:
-            if self._slot_of[bucket] is None:
-                slot = next(slot for slot in self._slots if not slot.users and slot.bucket not in wanted)
-                self._evict(slot)
-                self._copier.send(slot.copies[bucket], slot.events)
-                slot.bucket, self._slot_of[bucket] = bucket, slot
-                self._stats[bucket].record_load(self._sizes[bucket])
-
-    def _evict(self, slot: _Slot) -> None:
-        if slot.bucket is not None:
-            self._stats[slot.bucket].loaded -= self._sizes[slot.bucket]
-            self._slot_of[slot.bucket] = None
-            slot.bucket = None
-
-    def _fetch_weight(self, bucket: int, ref: ParamRef) -> torch.Tensor:
+    def _fetch_weight(self, block: Block, ref: ParamRef) -> torch.Tensor:
         """A weight for use outside its block. It is a copy, since the caller may keep it."""
-        slot = self._enter(bucket)
+        if block in self._context.weights.resident:  # The caller has kept a placeholder from before.
+            return ref.get()
+        slot = self._ring.hold(block)
         try:
             return ref.get().clone()
         finally:
-            self._leave(bucket, slot)
-
-
-def _buckets_and_order(blocks: Sequence[Block]) -> tuple[list[Bucket], PrefetchPredictor]:
-    """The first guess at the order is that components run one after another, and that a DiT repeats."""
-    buckets: list[Bucket] = []
-    successors: list[int] = []
-    for placement, own_blocks in groupby(blocks, lambda block: block.placement):
-        by_path, first = {block.path: block for block in own_blocks}, len(buckets)
-        sizes = {path: block.params.flat_buffer.size for path, block in by_path.items()}
-        buckets += [[by_path[path] for path in paths] for paths in make_buckets(sizes)]
-        successors += [*range(first + 1, len(buckets)), first if placement.role == "dit" else len(buckets)]
-    return buckets, PrefetchPredictor([successor % len(buckets) for successor in successors])
+            self._ring.leave(slot)

@@ -19,7 +19,7 @@ from diffusion_worker.offload.backends.base import (
     OffloadBackend,
 )
 from diffusion_worker.offload.copier import CopyOp, SlotEvents
-from diffusion_worker.offload.param_group import ParamGroup, ParamRef, assign
+from diffusion_worker.offload.param_group import ParamGroup, ParamRef, RefKey, assign
 
 
 class ModelLevelBackend(OffloadBackend):
@@ -47,6 +47,8 @@ class ModelLevelBackend(OffloadBackend):
         self._copier, self._platform = context.shared_copier, context.platform
         self._events = SlotEvents(context.platform)
         self._loaded: str | None = None
+        self._uncast: dict[RefKey, torch.Tensor] = {}  # Its weights. The models may hold casts of them.
+        context.undo.callback(lambda: self._uncast.clear())
 
     def attach(self) -> None:
         for name, groups in self._components.items():
@@ -65,8 +67,8 @@ class ModelLevelBackend(OffloadBackend):
         for params in self._components[self._loaded]:
             assign(params.unloaded)  # The memory is freed with its last view, so no view can dangle.
             params.stats.loaded = 0
-        self._loaded = None
-        self._context.casts.reapply()
+        self._loaded, self._uncast = None, {}
+        self._reapply_casts()
         self._platform.release_cached()
 
     def _with_weights(self, name: str, method: Method) -> Method:
@@ -94,10 +96,15 @@ class ModelLevelBackend(OffloadBackend):
             raise
         self._loaded = name
         for params, copy in zip(groups, copies, strict=True):
-            assign(params.loaded_at(copy.target))
+            assign(assignments := params.loaded_at(copy.target))
+            self._uncast |= {ParamRef(each.table, each.name).key: each.tensor for each in assignments}
             params.stats.record_load(copy.source.weight_bytes)
-        self._context.casts.reapply()
+        self._reapply_casts()
+
+    def _reapply_casts(self) -> None:
+        for casts in self._context.casts:
+            casts.reapply()
 
     def _fetch_weight(self, name: str, ref: ParamRef) -> torch.Tensor:
         self._switch_to(name)
-        return ref.get()
+        return self._uncast[ref.key]

@@ -1,0 +1,102 @@
+"""The throughput of unlike requests that share their blocks, compared with one request at a time."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any
+
+import numpy as np
+
+from benchmarks.common import Figures, timed
+from benchmarks.pipelines import PIXELS_A_TOKEN, started, streaming_spec
+from diffusion_worker.engine.runner import PipelineRunner
+from diffusion_worker.engine.startup import RankWorker
+from diffusion_worker.platforms.base import Platform
+from diffusion_worker.protocol import RequestParams
+
+LANES = 4
+_ROUNDS = 4
+# The width and the height, in eighths of the largest request's side, the steps and the prompt.
+_UNLIKE = ((8, 8, 8, "a red circle"), (6, 8, 10, "a square"), (7, 7, 12, "a blue star"), (8, 5, 10, "a ring"))
+
+
+def unlike_requests(tokens: int) -> list[RequestParams]:
+    """Four requests, the largest of which has this many image tokens."""
+    eighth = math.isqrt(tokens) // 8 * PIXELS_A_TOKEN
+    return [
+        RequestParams(
+            "generate",
+            {
+                "prompt": prompt,
+                "width": width * eighth,
+                "height": height * eighth,
+                "num_inference_steps": steps,
+            },
+            seed,
+        )
+        for seed, (width, height, steps, prompt) in enumerate(_UNLIKE)
+    ]
+
+
+def compute_seconds(folder: Path, platform: Platform, requests: Sequence[RequestParams]) -> float:
+    """The mean time of a step with all weights on the device."""
+    spec = streaming_spec(folder, {"type": platform.name}).model_copy(update={"offload": None})
+    with started(spec, platform) as worker:
+        seconds = min(timed(partial(_one_at_a_time, worker, requests)) for _ in range(2))
+    return seconds / _steps(requests)
+
+
+def measure(folder: Path, platform: Platform, requests: Sequence[RequestParams], compute: float) -> Figures:
+    """Four clients each send a new request as soon as their last one ends, so requests join at any step."""
+    spec_with = partial(streaming_spec, folder, {"type": platform.name})
+    with (
+        started(spec_with(), platform) as single,
+        started(spec_with(maxConcurrentRequests=LANES), platform) as shared,
+    ):
+        expected = _one_at_a_time(single, requests)
+        in_a_row = timed(partial(_one_at_a_time, single, requests))
+        report = single.report()
+        moving = sum(part.pinned_bytes for part in report.components)
+        _together(shared, requests)  # Each lane's first request of a size chooses its kernels.
+        made: list[Any] = []
+        together = timed(lambda: made.extend(_together(shared, [*requests] * _ROUNDS))) / _ROUNDS
+        pairs = [[timed(partial(w.runner.run, requests[0])) for w in (single, shared)] for _ in range(5)]
+        return {
+            "transfer / compute": moving * report.link_seconds / report.link_bytes / compute,
+            "one at a time, steps a second": _steps(requests) / in_a_row,
+            "four at a time, steps a second": _steps(requests) / together,
+            "throughput / one at a time": in_a_row / together,
+            "a lone request with four lanes / with one": statistics.median(b / a for a, b in pairs),
+            "largest difference from the image made alone": max(
+                float(np.abs(ours - alone).max())
+                for ours, alone in zip(made, expected * _ROUNDS, strict=True)
+            ),
+        }
+
+
+def _steps(requests: Sequence[RequestParams]) -> int:
+    return sum(request.arguments["num_inference_steps"] for request in requests)
+
+
+def _one_at_a_time(worker: RankWorker, requests: Sequence[RequestParams]) -> list[Any]:
+    return [worker.runner.run_unchecked(request) for request in requests]
+
+
+def _together(worker: RankWorker, requests: Sequence[RequestParams]) -> list[Any]:
+    queue: SimpleQueue[int | None] = SimpleQueue()
+    for item in (*range(len(requests)), *[None] * LANES):
+        queue.put(item)
+    made: list[Any] = [None] * len(requests)
+
+    def serve(runner: PipelineRunner) -> None:
+        while (index := queue.get()) is not None:
+            made[index] = runner.run_unchecked(requests[index])
+
+    others = worker.lanes.on_other_lanes(serve)
+    serve(worker.runner)
+    for lane in others:
+        lane.result()
+    return made

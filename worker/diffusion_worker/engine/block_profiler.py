@@ -1,0 +1,76 @@
+"""Measures each streamed block while a memory budget's trial request runs, and the rate of PCIe."""
+
+import math
+import statistics
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+
+from diffusion_worker.offload.copier import STAGING_BYTES
+from diffusion_worker.offload.manager import OffloadManager
+from diffusion_worker.offload.model_weights import Block
+from diffusion_worker.planner.residency import Timings
+from diffusion_worker.platforms.base import PinError, Platform
+
+_TIMED_COPIES = 3
+
+
+class BlockProfiler:
+    """Watches the blocks that go through the ring."""
+
+    def __init__(self, offload: OffloadManager, platform: Platform) -> None:
+        self.most_held = 0  # The most device memory that was in use as a block began.
+        self._offload, self._platform = offload, platform
+        self._seconds: dict[Block, float] = {}
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        with ExitStack() as undo:
+            if backend := self._offload.layerwise:
+                backend.observer = self._timing
+                undo.callback(setattr, backend, "observer", None)
+            yield
+
+    def timings(self, pinned: bool, spare_bytes: int) -> Timings | None:
+        """What was measured, or None if no block ran. It takes at most `spare_bytes` of device memory."""
+        backend = self._offload.layerwise
+        if not backend or not self._seconds:
+            return None
+        size = min(STAGING_BYTES, spare_bytes, max(block.params.flat_buffer.size for block in self._seconds))
+        if not (rate := (pinned and self._pinned_rate(size)) or self._staged_rate()):
+            return None
+        typical = statistics.median(self._seconds.values())  # This stands in for a block that did not run.
+        seconds: dict[str, dict[str, float]] = {}
+        for block in backend.run_order:
+            seconds.setdefault(block.placement.name, {})[block.path] = self._seconds.get(block, typical)
+        return Timings(rate, seconds, least_slots=max(2, backend.deepest_nesting + 1))
+
+    @contextmanager
+    def _timing(self, block: Block) -> Iterator[None]:
+        compute = self._platform.compute
+        self.most_held = max(self.most_held, self._platform.memory().held())
+        compute.synchronize()
+        began = time.perf_counter()
+        yield
+        compute.synchronize()
+        # A block's first call may load or compile kernels, so the shortest one counts.
+        self._seconds[block] = min(time.perf_counter() - began, self._seconds.get(block, math.inf))
+
+    def _pinned_rate(self, size: int) -> float:
+        """Time a copy from pinned memory. The trial's own copies may be staged, which is slower."""
+        platform, times = self._platform, []
+        with suppress(PinError), ExitStack() as undo:
+            source = platform.pinned(max(1, size), undo)[0]
+            target, stream = platform.allocate(source.nbytes), platform.stream()
+            platform.check()  # The ring's copies must not compete, and compute may still use this memory.
+            for _ in range(_TIMED_COPIES):
+                began = time.perf_counter()
+                stream.copy(target, source)
+                stream.synchronize()
+                times.append(time.perf_counter() - began)
+            return source.nbytes / min(times)
+        return 0
+
+    def _staged_rate(self) -> float:
+        counters = self._offload.counters()
+        return counters["link_bytes"] / counters["link_seconds"] if counters["link_seconds"] else 0
