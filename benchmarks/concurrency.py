@@ -3,6 +3,7 @@
 import math
 import statistics
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
@@ -18,7 +19,7 @@ from diffusion_worker.platforms.base import Platform
 from diffusion_worker.protocol import RequestParams
 
 LANES = 4
-_ROUNDS = 4
+_ROUNDS = 3
 # The width and the height, in eighths of the largest request's side, the steps and the prompt.
 _UNLIKE = ((8, 8, 8, "a red circle"), (6, 8, 10, "a square"), (7, 7, 12, "a blue star"), (8, 5, 10, "a ring"))
 
@@ -56,14 +57,17 @@ def measure(folder: Path, platform: Platform, requests: Sequence[RequestParams],
         started(spec_with(), platform) as single,
         started(spec_with(maxConcurrentRequests=LANES), platform) as shared,
     ):
-        expected = _one_at_a_time(single, requests)
-        in_a_row = timed(partial(_one_at_a_time, single, requests))
+        # Each lane's first request of a size chooses its kernels.
+        brief = [replace(each, arguments={**each.arguments, "num_inference_steps": 1}) for each in requests]
+        _one_at_a_time(single, brief)
+        _together(shared, [each for each in brief for _ in range(LANES)])
+        expected: list[Any] = []
+        in_a_row = timed(lambda: expected.extend(_one_at_a_time(single, requests)))
         report = single.report()
         moving = sum(part.pinned_bytes for part in report.components)
-        _together(shared, requests)  # Each lane's first request of a size chooses its kernels.
         made: list[Any] = []
         together = timed(lambda: made.extend(_together(shared, [*requests] * _ROUNDS))) / _ROUNDS
-        pairs = [[timed(partial(w.runner.run, requests[0])) for w in (single, shared)] for _ in range(5)]
+        pairs = [[timed(partial(w.runner.run, requests[0])) for w in (single, shared)] for _ in range(3)]
         return {
             "transfer / compute": moving * report.link_seconds / report.link_bytes / compute,
             "one at a time, steps a second": _steps(requests) / in_a_row,

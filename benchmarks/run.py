@@ -94,7 +94,7 @@ def simulator() -> Iterator[Figures]:
 def shared_blocks() -> Iterator[Figures]:
     requests = concurrency.unlike_requests(256)
     with tempfile.TemporaryDirectory() as scratch:
-        folder = pipelines.save_flux(Path(scratch), models.CPU)
+        folder = pipelines.save_flux(Path(scratch), replace(models.CPU, heads=2))
         compute = concurrency.compute_seconds(folder, Emulated(), requests)
         size = sum(file.stat().st_size for file in folder.glob("transformer/*.safetensors"))
         yield concurrency.measure(folder, Emulated(link_rate=size / (4 * compute)), requests, compute)
