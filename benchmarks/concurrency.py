@@ -2,6 +2,7 @@
 
 import math
 import statistics
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -12,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.common import Figures, timed
+from benchmarks.models import Shape
 from benchmarks.pipelines import PIXELS_A_TOKEN, started, streaming_spec
 from diffusion_worker.engine.runner import PipelineRunner
 from diffusion_worker.engine.startup import RankWorker
@@ -24,9 +26,9 @@ _ROUNDS = 3
 _UNLIKE = ((8, 8, 8, "a red circle"), (6, 8, 10, "a square"), (7, 7, 12, "a blue star"), (8, 5, 10, "a ring"))
 
 
-def unlike_requests(tokens: int) -> list[RequestParams]:
-    """Four requests, the largest of which has this many image tokens."""
-    eighth = math.isqrt(tokens) // 8 * PIXELS_A_TOKEN
+def unlike_requests(shape: Shape) -> list[RequestParams]:
+    """Four requests, the largest of which has the shape's most image tokens."""
+    eighth = math.isqrt(shape.image_tokens[-1]) // 8 * PIXELS_A_TOKEN
     return [
         RequestParams(
             "generate",
@@ -35,6 +37,7 @@ def unlike_requests(tokens: int) -> list[RequestParams]:
                 "width": width * eighth,
                 "height": height * eighth,
                 "num_inference_steps": steps,
+                "max_sequence_length": shape.text_tokens,
             },
             seed,
         )
@@ -65,14 +68,13 @@ def measure(folder: Path, platform: Platform, requests: Sequence[RequestParams],
         in_a_row = timed(lambda: expected.extend(_one_at_a_time(single, requests)))
         report = single.report()
         moving = sum(part.pinned_bytes for part in report.components)
-        made: list[Any] = []
-        together = timed(lambda: made.extend(_together(shared, [*requests] * _ROUNDS))) / _ROUNDS
+        made, rate = _together(shared, [*requests] * _ROUNDS)
         pairs = [[timed(partial(w.runner.run, requests[0])) for w in (single, shared)] for _ in range(3)]
         return {
             "transfer / compute": moving * report.link_seconds / report.link_bytes / compute,
             "one at a time, steps a second": _steps(requests) / in_a_row,
-            "four at a time, steps a second": _steps(requests) / together,
-            "throughput / one at a time": in_a_row / together,
+            "four at a time, steps a second": rate,
+            "throughput / one at a time": rate * in_a_row / _steps(requests),
             "a lone request with four lanes / with one": statistics.median(b / a for a, b in pairs),
             "largest difference from the image made alone": max(
                 float(np.abs(ours - alone).max())
@@ -89,18 +91,24 @@ def _one_at_a_time(worker: RankWorker, requests: Sequence[RequestParams]) -> lis
     return [worker.runner.run_unchecked(request) for request in requests]
 
 
-def _together(worker: RankWorker, requests: Sequence[RequestParams]) -> list[Any]:
+def _together(worker: RankWorker, requests: Sequence[RequestParams]) -> tuple[list[Any], float]:
+    """The images, and the steps a second for as long as every lane has a request."""
     queue: SimpleQueue[int | None] = SimpleQueue()
     for item in (*range(len(requests)), *[None] * LANES):
         queue.put(item)
     made: list[Any] = [None] * len(requests)
+    steps, idle_from, began = list[float](), list[float](), time.perf_counter()
 
     def serve(runner: PipelineRunner) -> None:
+        runner.on_step = lambda: steps.append(time.perf_counter())
         while (index := queue.get()) is not None:
             made[index] = runner.run_unchecked(requests[index])
+        idle_from.append(time.perf_counter())
 
     others = worker.lanes.on_other_lanes(serve)
     serve(worker.runner)
     for lane in others:
         lane.result()
-    return made
+    # Each of the other lanes has begun a step that it has not finished.
+    finished = sum(step < idle_from[0] for step in steps) - (LANES - 1)
+    return made, finished / (idle_from[0] - began)

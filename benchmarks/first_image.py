@@ -11,7 +11,13 @@ import sys
 from pathlib import Path
 from typing import Any
 
-REQUEST = {"prompt": "a red circle", "width": 64, "height": 64, "num_inference_steps": 4}
+REQUEST = {
+    "prompt": "a red circle",
+    "width": 32,
+    "height": 32,
+    "num_inference_steps": 4,
+    "max_sequence_length": 8,
+}
 
 
 async def _worker(spec: dict[str, Any]) -> dict[str, Any]:
@@ -39,7 +45,9 @@ def _diffusers(spec: dict[str, Any]) -> dict[str, Any]:
     on_gpu = spec["accelerator"]["type"] != "emulated"
     device = torch.device(spec["accelerator"]["type"] if on_gpu else "cpu")
     folder = spec["model"]["uri"].removeprefix("file://")
-    pipeline = diffusers.DiffusionPipeline.from_pretrained(folder, dtype=torch.bfloat16)
+    pipeline = diffusers.DiffusionPipeline.from_pretrained(
+        folder, dtype=torch.bfloat16 if on_gpu else torch.float32
+    )
     pipeline.transformer.enable_group_offload(device, num_blocks_per_group=1, use_stream=on_gpu)
     for model in (pipeline.text_encoder, pipeline.text_encoder_2, pipeline.vae):
         model.to(device)

@@ -154,7 +154,7 @@ class Run:
             self._add(rows, row, _SCHEDULE)
 
     def time_shared_blocks(self) -> None:
-        requests = concurrency.unlike_requests(self._shapes["flux"].image_tokens[-1])
+        requests = concurrency.unlike_requests(self._shapes["flux"])
         compute = concurrency.compute_seconds(self._pipeline, self._platform, requests)
         figures = concurrency.measure(self._pipeline, self._platform, requests, compute)
         self._keep("sharedBlocks", [figures])

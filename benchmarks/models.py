@@ -36,7 +36,7 @@ GPU = (
 CPU = Shape("flux", 3, 12, torch.float32, (256,), 32)
 # FLUX.1's 57 blocks at half its width. It is about 6 GB.
 FLUX_PROPORTIONS = Shape("flux", 12, 57, torch.bfloat16, (4096, 8192, 12288), 512)
-SEVERAL_GB = Shape("flux", 12, 30, torch.bfloat16, (64,), 8)
+SEVERAL_GB = Shape("flux", 12, 15, torch.float32, (16,), 8)
 TINY = Shape("flux", 2, 57, torch.float32, (4,), 4, head_size=8)
 REHEARSAL = (Shape("flux", 1, 9, torch.float32, (64,), 8), Shape("wan", 1, 9, torch.float32, (64,), 8))
 

@@ -92,9 +92,9 @@ def simulator() -> Iterator[Figures]:
 
 
 def shared_blocks() -> Iterator[Figures]:
-    requests = concurrency.unlike_requests(256)
+    requests = concurrency.unlike_requests(models.CPU)
     with tempfile.TemporaryDirectory() as scratch:
-        folder = pipelines.save_flux(Path(scratch), replace(models.CPU, heads=2))
+        folder = pipelines.save_flux(Path(scratch), models.CPU)
         compute = concurrency.compute_seconds(folder, Emulated(), requests)
         size = sum(file.stat().st_size for file in folder.glob("transformer/*.safetensors"))
         yield concurrency.measure(folder, Emulated(link_rate=size / (4 * compute)), requests, compute)

@@ -17,6 +17,8 @@ from diffusion_api.report import Stage
 from diffusion_worker.platforms.base import Platform
 
 _READERS, _READ_BYTES = 8, 16 * 2**20
+# The requests are small, so that the start is timed and not a CPU's arithmetic.
+_SMALL: dict[str, Any] = {"defaults": {"size": "32x32"}, "warmup": {"params": {"max_sequence_length": 8}}}
 
 
 def reading_rates(folder: Path, platform: Platform, rounds: int) -> Iterator[Figures]:
@@ -39,9 +41,8 @@ def reading_rates(folder: Path, platform: Platform, rounds: int) -> Iterator[Fig
 
 def first_images(folder: Path, accelerator: str, budget: int, rounds: int) -> Iterator[Figures]:
     """From the start of a process to its first image, with the checkpoint on disk."""
-    spec = streaming_spec(folder, {"type": accelerator}).model_dump(mode="json", exclude_unset=True)
+    spec = streaming_spec(folder, {"type": accelerator}, **_SMALL).model_dump(mode="json", exclude_unset=True)
     limited = {"accelerator": {"type": accelerator, "memoryBudget": budget}}
-    limited["serving"] = {"limits": {"maxPixels": 64 * 64}}
     ways = {
         "diffusers with group offload": ("diffusers", spec),
         "worker": ("worker", spec),
@@ -71,7 +72,7 @@ def _loading_seconds(folder: Path, platform: Platform) -> float:
     def note(report: Any) -> None:
         began.setdefault(report.stage, time.perf_counter())
 
-    with started(streaming_spec(folder, {"type": platform.name}), platform, note):
+    with started(streaming_spec(folder, {"type": platform.name}, **_SMALL), platform, note):
         return began[Stage.WARMING_UP] - began[Stage.LOADING]
 
 

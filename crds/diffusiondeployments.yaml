@@ -313,8 +313,8 @@ spec:
                             - allgather
                             type: string
                           residentLayers:
-                            description: 'Blocks of each DiT that stay on the device, spread over the model. Default:
-                              0.'
+                            description: 'Blocks of each DiT that stay on the device. The worker chooses which.
+                              Default: 0.'
                             maximum: 100000
                             minimum: 0
                             type: integer
@@ -330,8 +330,8 @@ spec:
                             - allgather
                             type: string
                           residentLayers:
-                            description: 'Blocks of each DiT that stay on the device, spread over the model. Default:
-                              0.'
+                            description: 'Blocks of each DiT that stay on the device. The worker chooses which.
+                              Default: 0.'
                             maximum: 100000
                             minimum: 0
                             type: integer

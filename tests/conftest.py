@@ -38,6 +38,7 @@ SLOW_MODULES = {
     "test_rehearsal",
     "test_remote_files",
     "test_single_files",
+    "test_start_time",
     "test_store",
     "test_strict_device",
     "test_supervision",

@@ -221,7 +221,10 @@ class ComponentLayerOptions(Section):
         "a share and gathers the rest.",
     )
     resident_layers: int = Field(
-        0, ge=0, le=100_000, description="Blocks of each DiT that stay on the device, spread over the model."
+        0,
+        ge=0,
+        le=100_000,
+        description="Blocks of each DiT that stay on the device. The worker chooses which.",
     )
 
 

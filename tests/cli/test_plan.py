@@ -148,3 +148,26 @@ def test_the_table_and_what_it_cannot_know():
 def test_bad_input_is_named(flags, fields, words):
     result = run(TOY, *flags, **fields)
     assert (result.exit_code > 0, words in result.output) == (True, True), result.output
+
+
+def test_compute_seconds_shows_a_step_falling_from_the_links_time_to_computes():
+    report = planned(TOY, "--link-rate", "1M", "--compute-seconds", "0.01", offload=BOTH)
+    rows = report["stepTimes"]["withBudget"]
+    assert report["stepTimes"]["planned"]["stepSeconds"] == pytest.approx(
+        report["stepFloorSeconds"], rel=0.02
+    )
+    assert rows == sorted(rows, key=lambda row: -row["stepSeconds"])
+    assert (rows[0]["deviceBytes"] <= report["deviceBytes"], rows[-1]["stepSeconds"]) == (
+        True,
+        pytest.approx(0.01),
+    )
+    assert "DEVICE WEIGHTS" in run(TOY, "--compute-seconds", "0.01", offload=BOTH).stdout
+
+
+def test_compute_seconds_says_when_nothing_is_streamed():
+    assert "applies only to a DiT that is streamed" in run(TOY, "--compute-seconds", "1").stderr
+
+
+@pytest.mark.parametrize("text", ["0", "-1", "nan", "inf", "250ms"])
+def test_compute_seconds_must_be_a_time(text):
+    assert run(TOY, f"--compute-seconds={text}").exit_code == 2

@@ -16,10 +16,10 @@ class FakeRank(list):
 class Pod:
     """Requests are told apart by their seeds."""
 
-    def __init__(self, replicas=1, ranks=1, queue_size=8):
+    def __init__(self, replicas=1, ranks=1, queue_size=8, lanes=1):
         self.busy, self.timings = {}, []
         self.dispatcher = Dispatcher(
-            Scheduler(replicas, ranks, queue_size), self.busy.__setitem__, self.timings.append
+            Scheduler(replicas, ranks, queue_size, lanes), self.busy.__setitem__, self.timings.append
         )
         self.dispatcher.replicas = [[FakeRank() for _ in range(ranks)] for _ in range(replicas)]
 
@@ -153,3 +153,11 @@ def test_a_request_ends_in_the_state_that_says_how(outcome, cancelled, state):
         scheduler.cancel(request)
     assert scheduler.record_outcome(request.id, outcome) is request
     assert (request.state, scheduler.running) == (state, {})
+
+
+async def test_requests_fill_the_lanes_of_the_least_busy_replica_and_then_the_queue():
+    pod = Pod(replicas=2, queue_size=1, lanes=2)
+    tasks = await pod.submit(1, 2, 3, 4, 5, 6)
+    assert (pod.sent(0), pod.sent(1), tasks[5].exception().status) == ([1, 3], [2, 4], 429)
+    pod.answer("the later of two", replica=1)
+    assert (await tasks[3], tasks[1].done(), pod.sent(1)) == ("the later of two", False, [2, 4, 5])

@@ -320,8 +320,8 @@ spec:
                             - allgather
                             type: string
                           residentLayers:
-                            description: 'Blocks of each DiT that stay on the device, spread over the model. Default:
-                              0.'
+                            description: 'Blocks of each DiT that stay on the device. The worker chooses which.
+                              Default: 0.'
                             maximum: 100000
                             minimum: 0
                             type: integer
@@ -337,8 +337,8 @@ spec:
                             - allgather
                             type: string
                           residentLayers:
-                            description: 'Blocks of each DiT that stay on the device, spread over the model. Default:
-                              0.'
+                            description: 'Blocks of each DiT that stay on the device. The worker chooses which.
+                              Default: 0.'
                             maximum: 100000
                             minimum: 0
                             type: integer

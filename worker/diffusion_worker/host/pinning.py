@@ -80,7 +80,11 @@ class Pinner:
         in_files = [2 * c.buffer.bytes_at(self._is_mapped) >= c.buffer.size for c in candidates]
         for side_by_side, group in groupby(zip(candidates, decisions, in_files, strict=True), itemgetter(2)):
             work = [partial(self._carry_out, candidate, decision) for candidate, decision, _ in group]
-            self._run(work, READERS if side_by_side else 1)
+            if side_by_side and self._platform.pins_in_threads:
+                self._in_threads(work)
+            else:
+                for each in work:
+                    each()
 
     def reserve(self, component: str, size: int, cost: int) -> bool:
         """Whether `size` more bytes may be pinned, where doing so takes `cost` more bytes of memory."""
@@ -106,9 +110,9 @@ class Pinner:
             found.append(Failure(Reason.STREAMING_FROM_DISK, message))
         return found
 
-    def _run(self, work: Sequence[Callable[[], None]], threads: int) -> None:
+    def _in_threads(self, work: Sequence[Callable[[], None]]) -> None:
         """Do all of the work, or raise its first error once no thread is busy with it any longer."""
-        pool = ThreadPoolExecutor(threads, "pinning", self._platform.enter_thread)
+        pool = ThreadPoolExecutor(READERS, "pinning", self._platform.enter_thread)
         try:
             list(pool.map(call, work))
         finally:

@@ -102,6 +102,7 @@ class Platform(ABC):
     compute: Stream  # The stream that torch's operators run on.
 
     can_offload = True
+    pins_in_threads = False  # Whether several threads may call `pin` at once, which shortens the start.
     attention_backends = PORTABLE_ATTENTION
     collective_backend = "gloo"
     visible_devices_variable: str | None = None
@@ -120,10 +121,7 @@ class Platform(ABC):
 
     @abstractmethod
     def pin(self, memory: torch.Tensor) -> Callable[[], None]:
-        """Page-lock a range of memory, and return a function that unlocks it. Raises PinError.
-
-        Several threads may call this at once.
-        """
+        """Page-lock a range of memory, and return a function that unlocks it. Raises PinError."""
 
     def enter_thread(self) -> None:  # noqa: B027
         """Prepare a new thread for using the device."""
@@ -144,9 +142,8 @@ class Platform(ABC):
             with suppress(AttributeError, OSError):
                 mapping.madvise(getattr(mmap, advice))
         memory = torch.frombuffer(mapping, dtype=torch.uint8)
-        memory[
-            :: mmap.PAGESIZE
-        ].zero_()  # Threads can get their pages side by side here, unlike in the driver.
+        # Threads can get their pages side by side here, unlike in the driver.
+        memory[:: mmap.PAGESIZE].zero_()
         return self.pin_in_place(memory, undo)
 
     def pin_in_place(self, memory: torch.Tensor, undo: ExitStack) -> list[torch.Tensor]:

@@ -25,6 +25,7 @@ class Cuda(TorchDevice):
     name = device_type = "cuda"
     attention_backends = _GPU_ATTENTION | {"_native_cudnn", "_flash_3", "sage", "sage_varlen", "xformers"}
     collective_backend = "nccl"
+    pins_in_threads = True
     visible_devices_variable = "CUDA_VISIBLE_DEVICES"
     # Without `blocking`, the staging thread would spin while it waits for an event.
     event_options: Mapping[str, bool] = {"blocking": True}

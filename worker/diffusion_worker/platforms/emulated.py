@@ -178,6 +178,7 @@ class Emulated(Platform):
     device = torch.device("cpu")
     device_name = "CPU"
     device_count = 64
+    pins_in_threads = True
     compute = CallerStream()
     attention_backends = PORTABLE_ATTENTION | {"_native_flash"}
 
