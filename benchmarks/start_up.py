@@ -1,12 +1,13 @@
 """How long a worker takes to read and pin a checkpoint, and to make its first image."""
 
 import json
+import mmap
 import os
 import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -17,26 +18,33 @@ from diffusion_api.report import Stage
 from diffusion_worker.platforms.base import Platform
 
 _READERS, _READ_BYTES = 8, 16 * 2**20
+# A virtual machine may give freed memory back to its host, and is then much slower to get it again. Each
+# measurement waits for that, so that none profits from the one before it.
+_SETTLING_SECONDS = 4
 # The requests are small, so that the start is timed and not a CPU's arithmetic.
 _SMALL: dict[str, Any] = {"defaults": {"size": "32x32"}, "warmup": {"params": {"max_sequence_length": 8}}}
 
 
 def reading_rates(folder: Path, platform: Platform, rounds: int) -> Iterator[Figures]:
-    """The whole Loading stage, beside a parallel read that keeps nothing."""
+    """The whole Loading stage, beside parallel reads that keep the bytes in memory and that discard them."""
     files = list(folder.glob("*/*.safetensors"))
     gigabytes = sum(file.stat().st_size for file in files) / 1e9
     yield {"checkpoint, GB": gigabytes}
-    for label, uncached in (("from disk", files), ("from the page cache", [])):
-        plain, ours = [], []
-        for _ in range(rounds):
-            _evict(uncached)
-            plain.append(gigabytes / timed(lambda: _read(files)))
-            _evict(uncached)
-            ours.append(gigabytes / _loading_seconds(folder, platform))
-        yield {
-            f"plain parallel read {label}, GB/s": statistics.median(plain),
-            f"reading and pinning {label}, GB/s": statistics.median(ours),
-        }
+    ways: dict[str, Callable[[], float]] = {
+        "parallel read that discards": lambda: _reading_seconds(files, keep=False),
+        "parallel read into memory": lambda: _reading_seconds(files, keep=True),
+        "reading and pinning": lambda: _loading_seconds(folder, platform),
+    }
+
+    def rate(way: Callable[[], float], uncached: Sequence[Path]) -> float:
+        _evict(uncached)
+        return gigabytes / way()
+
+    for source, uncached in (("disk", files), ("the page cache", [])):
+        for label, way in ways.items():
+            yield {
+                f"{label}, from {source}, GB/s": statistics.median(rate(way, uncached) for _ in range(rounds))
+            }
 
 
 def first_images(folder: Path, accelerator: str, budget: int, rounds: int) -> Iterator[Figures]:
@@ -81,18 +89,23 @@ def _evict(files: Sequence[Path]) -> None:
         with path.open("rb") as file:
             os.fsync(file.fileno())
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    time.sleep(_SETTLING_SECONDS)
 
 
-def _read(files: Sequence[Path]) -> None:
-    def read_share(reader: int) -> None:
-        buffer = bytearray(_READ_BYTES)
+def _reading_seconds(files: Sequence[Path], keep: bool) -> float:
+    def read_share(reader: int) -> list[mmap.mmap]:
+        buffers: list[mmap.mmap] = []
         for path in files:
             starts = range(0, path.stat().st_size, _READ_BYTES)
+            first, last = (len(starts) * share // _READERS for share in (reader, reader + 1))
             with path.open("rb") as file:
-                for start in starts[
-                    reader * len(starts) // _READERS : (reader + 1) * len(starts) // _READERS
-                ]:
-                    os.preadv(file.fileno(), [buffer], start)
+                for start in starts[first:last]:
+                    if keep or not buffers:
+                        buffers.append(mmap.mmap(-1, _READ_BYTES, mmap.MAP_PRIVATE))
+                        buffers[-1].madvise(mmap.MADV_HUGEPAGE)
+                    os.preadv(file.fileno(), [buffers[-1]], start)
+        return buffers
 
+    kept: list[object] = []
     with ThreadPoolExecutor(_READERS) as pool:
-        list(pool.map(read_share, range(_READERS)))
+        return timed(lambda: kept.extend(pool.map(read_share, range(_READERS))))
