@@ -7,7 +7,10 @@
 ARG BASE_IMAGE=python:3.11-slim-bookworm
 
 FROM ${BASE_IMAGE} AS base
-RUN python3 -m venv /opt/venv
+# The default base ships no bytecode for the standard library, and a pod cannot write any. Every process would
+# then compile those modules again.
+RUN python3 -m venv /opt/venv && python3 -m compileall -q -x '/(site-packages|tests?)/' \
+    "$(python3 -c 'import sysconfig; print(sysconfig.get_path("stdlib"))')"
 # torch and kopf ask for the user's name, and a pod may run under any UID. The root file system is read-only,
 # and Xet keeps its logs and its own cache under HOME.
 ENV PATH=/opt/venv/bin:/usr/local/bin:/usr/bin:/bin PYTHONUNBUFFERED=1 USER=diffusion HOME=/tmp \

@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 MARKS := not exhaustive
 
-.PHONY: setup demo test test-all test-fast pytest-fast lint docs tools cluster-tools test-tools images pytest generate bench rehearse gpu-wheels gpu-check clean
+.PHONY: setup demo test test-all test-fast pytest-fast lint docs tools cluster-tools test-tools images pytest generate bench rehearse release gpu-wheels gpu-check clean
 
 setup: .venv/installed
 
@@ -70,6 +70,10 @@ bench: setup
 
 rehearse: setup
 	$(BIN)/python -m benchmarks.rehearsal $(ARGS)
+
+# REGISTRY is HOST/PATH. dev/release lists the other settings.
+release:
+	@PYTHON=$(PYTHON) dev/release
 
 # GPU_PYTHON is the GPU machine's Python version, such as 3.12. PACKAGES names any more that it lacks.
 gpu-wheels:

@@ -10,6 +10,7 @@ os.environ |= {"USE_HUB_KERNELS": "0", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "TQD
 
 # `make test-fast` leaves these out. They start many processes or pipelines, or compile.
 SLOW_MODULES = {
+    "test_auto_offload",
     "test_bucket",
     "test_budget",
     "test_caches",

@@ -10,6 +10,7 @@ from diffusion_api import names
 
 MODEL = {"model": {"uri": "hf://owner/name"}}
 CASES = [json.loads(line) for line in (Path(__file__).parent / "data/offload-policy.jsonl").open()]
+AUTO = {"mode": "auto"}
 LAYER = {"mode": "layer", "components": ["dit"]}
 GATHER = LAYER | {"layerOptions": {"dit": {"weightTransfer": "allgather"}}}
 
@@ -67,6 +68,21 @@ BAD_URIS = [
     "file:///a/../b",
 ]
 FURTHER_CASES = [
+    _case(None, offload=AUTO, resources={"auto": False}),
+    _case(None, offload=AUTO | {"components": ["dit"], "pinMemory": False}, parallel=_HSDP | _TWO),
+    _case(
+        None, offload=AUTO, fallbackPolicy="Fail", quantization="int8", serving={"maxConcurrentRequests": 2}
+    ),
+    _case(None, offload=AUTO, accelerator={"type": "emulated", "deviceMemory": "8Mi", "memoryBudget": "6Mi"}),
+    _case("InvalidField", accelerator={"deviceMemory": "8Gi"}),
+    _case("InvalidField", offload={"mode": "layer"}),
+    _case("LayerOptionsNeedLayerMode", offload=AUTO | {"layerOptions": {"dit": {"residentLayers": 2}}}),
+    _case("LegacyStrategyConflict", offload=AUTO, legacyOffload={"enableLayerwiseOffload": True}),
+    _case(
+        "ConcurrencyNeedsStreaming",
+        offload=AUTO | {"components": ["text_encoder"]},
+        serving={"maxConcurrentRequests": 2},
+    ),
     _case("AllGatherHsdpConflict", offload=GATHER, parallel=_HSDP),
     _case("AllGatherHsdpConflict", legacyOffload=_DLO, parallel=_HSDP | _TWO),
     _case(None, legacyOffload=_DLO | {"dloUseAllgather": False}, parallel=_HSDP | _TWO),

@@ -26,9 +26,9 @@ def encode(name: str, spec: WorkerSpec, as_first_release: bool = False) -> str:
     fields = spec.model_dump(mode="json", include=set(WorkerSpec.model_fields), exclude_defaults=True)
     if as_first_release and spec.serving.limits.max_upload_pixels == _FIRST_UPLOAD_PIXELS:
         _omit(fields, "serving", "limits", "maxUploadPixels")
-    if spec.accelerator.memory_budget is not None:
-        # Under a memory budget the worker chooses the fields that are unset. A field that the user set to its
-        # default value must therefore be kept.
+    if spec.measures_memory:
+        # Such a worker chooses the fields that are unset. A field that the user set to its default value must
+        # therefore be kept.
         fields |= spec.model_dump(mode="json", include={"offload", "serving"}, exclude_unset=True)
     config = {"version": CONFIG_VERSION, "name": name, "spec": fields}
     # The kubelet expands $(NAME) in environment variables. Writing $ as a JSON escape prevents that.

@@ -82,3 +82,11 @@ def as_quantity(size: int) -> str:
     """A byte count as a readable quantity such as 512Mi, rounded up."""
     unit = next((unit for unit in ("Gi", "Mi") if size >= 64 * _UNITS[unit]), "Ki")
     return f"{-(-size // int(_UNITS[unit]))}{unit}"
+
+
+def as_size(count: int) -> str:
+    """A byte count for people to read, such as 22.1 GiB."""
+    for unit, step in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if count >= step:
+            return f"{count / step:.1f} {unit}"
+    return f"{count} B"

@@ -11,14 +11,17 @@ from pydantic import Field
 from diffusion_api.record import Record
 from diffusion_api.spec import LegacyOffload, Offload, Selector, WorkerSpec
 
-Strategy = Literal["none", "model_level", "layer_wise", "distributed_layer_wise"]
+Strategy = Literal["none", "model_level", "layer_wise", "distributed_layer_wise", "auto"]
+_BOTH: tuple[Selector, ...] = ("dit", "text_encoder")
 
 
 class Policy(Record):
     """The resolved offload settings: the strategy, and the components to which it applies."""
 
     strategy: Strategy = Field(description="The offload strategy that the spec resolves to.")
-    components: list[Selector] = Field([], max_length=2, description="What is offloaded.")
+    components: list[Selector] = Field(
+        [], max_length=2, description="What is offloaded, or with auto what may be."
+    )
     allgather: list[Selector] = Field([], max_length=2, description="What is transferred by AllGather.")
     resident_layers: int = Field(0, description="Blocks of each DiT that are asked to stay on the device.")
     pin_memory: bool = Field(True, description="Whether the host copy is asked to be pinned.")
@@ -43,9 +46,10 @@ def _compact(offload: Offload, legacy: LegacyOffload) -> Policy:
     allgather = [name for name, given in options.items() if given.weight_transfer == "allgather"]
     resident = options["dit"].resident_layers if "dit" in options else 0
     streaming: Strategy = "distributed_layer_wise" if allgather or resident else "layer_wise"
+    strategies: dict[str, Strategy] = {"auto": "auto", "module": "model_level", "layer": streaming}
     return Policy(
-        strategy="model_level" if offload.mode == "module" else streaming,
-        components=sorted(set(offload.components)),
+        strategy=strategies[offload.mode],
+        components=sorted(set(offload.components or _BOTH)),
         allgather=allgather,
         resident_layers=resident,
         pin_memory=legacy.pin_cpu_memory if offload.pin_memory is None else offload.pin_memory,

@@ -14,6 +14,7 @@ class Kind(Enum):
     REFUSAL = "The spec is refused"
     WARNING = "Work goes on, with a warning"
     FALLBACK = "A worker serves in another way than asked"
+    ADVICE = "A worker serves as asked, and could be faster"
     FATAL = "A worker cannot run, and a retry will not fix it"
     TRANSIENT = "Workers are not ready, and may become so without help"
     STATE = "All is as asked"
@@ -66,7 +67,8 @@ class Reason(StrEnum):
     LAYER_OPTIONS_NEED_LAYER_MODE = (
         "LayerOptionsNeedLayerMode",
         Kind.REFUSAL,
-        "offload.layerOptions is set, but offload.mode is module, which moves whole components.",
+        "offload.layerOptions is set, but offload.mode is module, which moves whole components, or auto, "
+        "which chooses the options itself.",
         "Use mode: layer, or remove layerOptions.",
     )
     LAYER_OPTIONS_FOR_UNSELECTED_COMPONENT = (
@@ -100,7 +102,7 @@ class Reason(StrEnum):
         Kind.REFUSAL,
         "serving.maxConcurrentRequests above 1 lets requests share the copies of streamed blocks, and this "
         "spec does not stream the DiT.",
-        "Use offload.mode: layer with dit among its components, or maxConcurrentRequests: 1.",
+        "Use offload.mode: layer or auto with dit among its components, or maxConcurrentRequests: 1.",
     )
     CONCURRENCY_COLLECTIVE_CONFLICT = (
         "ConcurrencyCollectiveConflict",
@@ -459,13 +461,19 @@ class Reason(StrEnum):
         "DeviceOutOfMemory",
         Kind.FATAL,
         "The device's memory ran out.",
-        "Use offload.mode: layer for both components, fewer resident layers, or a smaller model.dtype.",
+        "Use offload.mode: auto, with serving.limits set to your largest request, or a smaller model.dtype.",
     )
     MEMORY_BUDGET_TOO_SMALL = (
         "MemoryBudgetTooSmall",
         Kind.FATAL,
         "The weights that must be on the device and the largest request do not fit the memory budget.",
         "Raise accelerator.memoryBudget, lower serving.limits, or offload more.",
+    )
+    DEVICE_TOO_SMALL = (
+        "DeviceTooSmall",
+        Kind.FATAL,
+        "With offload.mode: auto, no placement leaves the device room for the largest request.",
+        "Lower serving.limits or serving.defaults, set quantization, or use a larger device.",
     )
     PINNING_STUCK = (
         "PinningStuck",
@@ -630,6 +638,17 @@ class Reason(StrEnum):
         "Let the operator reach the pods on port 8000.",
     )
     NO_WORKER_READY = ("NoWorkerReady", Kind.TRANSIENT, "No worker serves.")
+
+    WAITING_FOR_WEIGHTS = (
+        "WaitingForWeights",
+        Kind.ADVICE,
+        "In recent requests, compute waited for weights for a large share of the time.",
+    )
+    LINK_SLOW = (
+        "LinkSlow",
+        Kind.ADVICE,
+        "Compute waits for weights, and the link to the device runs far below its earlier rate.",
+    )
 
     ROLLED_OUT = ("RolledOut", Kind.STATE, "Every wanted worker is ready on this generation.")
     SERVING = ("Serving", Kind.STATE, "At least one worker serves.")

@@ -3,7 +3,7 @@
 Every field is bounded, because the operator reads this from a container that users control.
 
 To add a counter, add a field to `Report` that is marked with `Counter`. Return its value from the `counters`
-method of an offload backend, or of anything in the runner's `counter_sources`. It is then summed over the
+method of an offload backend, or of anything in `Lanes.counter_sources`. It is then summed over the
 ranks and exported as a metric.
 """
 
@@ -104,6 +104,16 @@ class BudgetReport(Record):
     max_images: Count
 
 
+class PodNeeds(Record):
+    """What a worker's pod needs from its node, as the preflight plans it."""
+
+    memory_bytes: Count  # This includes /dev/shm.
+    unpinned_memory_bytes: Count  # The same, if the spec had pinMemory: false.
+    shared_memory_bytes: Count
+    disk_bytes: Count
+    download_bytes: Count  # The part of the disk that a cache PVC would hold instead.
+
+
 class Report(Record):
     """The state of one rank, or of a whole worker.
 
@@ -136,6 +146,9 @@ class Report(Record):
     stage_seconds: dict[Code, Seconds] | None = Field(None, max_length=MAX_ENTRIES)
     ranks: Count = 1
     budget: BudgetReport | None = None
+    choice: Text | None = None  # With offload.mode: auto, the placement that was chosen, and why.
+    advice: Finding | None = None  # Set while recent requests were slower than they could be.
+    needs: PodNeeds | None = None  # From a preflight.
     error: Finding | None = None
     # Required, so that a garbled report never reads as "no fallback".
     fallback_reasons: list[Finding] = Field(max_length=MAX_ENTRIES)
@@ -163,12 +176,12 @@ class Report(Record):
             cut: dict[str, object]
             if report.components:
                 cut = {"components": []}
-            elif report.budget or report.stage_seconds:
-                cut = {"budget": None, "stage_seconds": None}
+            elif report.budget or report.stage_seconds or report.choice or report.advice:
+                cut = dict.fromkeys(("budget", "stage_seconds", "choice", "advice"))
             elif report.fallback_reasons:
                 cut = {"fallback_reasons": report.fallback_reasons[:-1]}
-            elif report.device or report.pipeline or report.revision:
-                cut = {"device": None, "pipeline": None, "revision": None}
+            elif report.device or report.pipeline or report.revision or report.needs:
+                cut = dict.fromkeys(("device", "pipeline", "revision", "needs"))
             elif (error := report.error) and len(error.message) + len(error.hint) > 128:
                 halves = {"message": error.message, "hint": error.hint}
                 halved = {key: clip(value, len(value) // 2 + 1) for key, value in halves.items()}

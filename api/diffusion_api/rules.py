@@ -77,6 +77,7 @@ _HSDP = _get("parallel.useHsdp", "false")
 _CACHED = _get("cache.backend", _NONE) + " != 'none'"
 _CONCURRENCY = "serving.maxConcurrentRequests"
 _CONCURRENT = _get(_CONCURRENCY, "1") + " > 1"
+_MODE, _COMPONENTS = _get("offload.mode", _EMPTY), _get("offload.components", "['dit', 'text_encoder']")
 _TYPE = _get("accelerator.type", "'cuda'")
 _DIT_OPTIONS, _ENCODER_OPTIONS = _has("offload.layerOptions.dit"), _has("offload.layerOptions.text_encoder")
 
@@ -235,14 +236,21 @@ RULES = (
     Rule(
         Reason.LAYER_OPTIONS_NEED_LAYER_MODE,
         "offload.layerOptions",
-        f"({_DIT_OPTIONS} || {_ENCODER_OPTIONS}) && self.offload.mode == 'module'",
-        lambda spec, policy: bool(_options(spec).given()) and policy.strategy == "model_level",
+        f"({_DIT_OPTIONS} || {_ENCODER_OPTIONS}) && self.offload.mode != 'layer'",
+        lambda spec, policy: bool(_options(spec).given()) and policy.strategy in ("model_level", "auto"),
+    ),
+    Rule(
+        Reason.INVALID_FIELD,
+        "offload.components",
+        "has(self.offload) && self.offload.mode != 'auto' && !has(self.offload.components)",
+        lambda spec, _: spec.offload is not None and not spec.chooses_offload and not spec.offload.components,
+        "spec.offload.components is required. Add it, as in [dit, text_encoder], or use mode: auto.",
     ),
     Rule(
         Reason.LAYER_OPTIONS_FOR_UNSELECTED_COMPONENT,
         "offload.layerOptions",
-        f"({_DIT_OPTIONS} && !('dit' in self.offload.components)) || "
-        f"({_ENCODER_OPTIONS} && !('text_encoder' in self.offload.components))",
+        f"({_DIT_OPTIONS} && !('dit' in {_COMPONENTS})) || "
+        f"({_ENCODER_OPTIONS} && !('text_encoder' in {_COMPONENTS}))",
         lambda spec, policy: any(name not in policy.components for name in _options(spec).given()),
     ),
     Rule(
@@ -275,7 +283,7 @@ RULES = (
         Reason.HSDP_CONFLICT,
         "parallel.useHsdp",
         f"{_HSDP} && {_DATA_PARALLEL} && ({_QUANTISED} || (has(self.offload) ? self.offload.mode == 'module' "
-        f"&& 'dit' in self.offload.components : {_LEGACY_STRATEGY} == 'module'))",
+        f"&& 'dit' in {_COMPONENTS} : {_LEGACY_STRATEGY} == 'module'))",
         lambda spec, policy: (
             spec.parallel.sharded
             and (
@@ -321,8 +329,8 @@ RULES = (
     Rule(
         Reason.CONCURRENCY_NEEDS_STREAMING,
         _CONCURRENCY,
-        f"{_CONCURRENT} && !(has(self.offload) ? self.offload.mode == 'layer' && 'dit' in "
-        f"self.offload.components : {_LEGACY_STRATEGY} in ['layer', 'distributed'])",
+        f"{_CONCURRENT} && !(has(self.offload) ? self.offload.mode != 'module' && 'dit' in "
+        f"{_COMPONENTS} : {_LEGACY_STRATEGY} in ['layer', 'distributed'])",
         lambda spec, policy: spec.serving.max_concurrent_requests > 1 and not _streams_the_dit(policy),
     ),
     Rule(
@@ -335,9 +343,11 @@ RULES = (
         Reason.FALLBACK_CERTAIN,
         "fallbackPolicy",
         f"{_get('fallbackPolicy', _EMPTY)} == 'Fail' && (has(self.offload) || {_LEGACY_STRATEGY} != 'none') "
-        f"&& ({_QUANTISED} || {_HSDP} || {_TENSOR_PARALLEL} || {_TYPE} == 'cpu')",
+        f"&& {_MODE} != 'auto' && ({_QUANTISED} || {_HSDP} || {_TENSOR_PARALLEL} || {_TYPE} == 'cpu')",
         lambda spec, policy: (
-            spec.fallback_policy == "Fail" and policy.strategy != "none" and _always_falls_back(spec)
+            spec.fallback_policy == "Fail"
+            and policy.strategy not in ("none", "auto")
+            and _always_falls_back(spec)
         ),
     ),
     *_uri_rules("model.uri", "model.uri", "{}", "self.model.uri", lambda model: [model.uri]),
@@ -423,6 +433,14 @@ RULES = (
         lambda spec, _: spec.accelerator.link_rate is not None and spec.accelerator.type != "emulated",
         "accelerator.linkRate sets the speed of an emulated link. Remove it, or use accelerator.type: "
         "emulated.",
+    ),
+    Rule(
+        Reason.INVALID_FIELD,
+        "accelerator.deviceMemory",
+        f"{_has('accelerator.deviceMemory')} && {_TYPE} != 'emulated'",
+        lambda spec, _: spec.accelerator.device_memory is not None and spec.accelerator.type != "emulated",
+        "accelerator.deviceMemory sets the size of an emulated device. To use less of a real one, set "
+        "accelerator.memoryBudget.",
     ),
     Rule(
         Reason.INVALID_FIELD,

@@ -199,6 +199,9 @@ class Accelerator(Section):
     link_rate: Quantity | None = Field(
         None, description="For emulated only: bytes a second from host to device. Absent or 0: no limit."
     )
+    device_memory: Quantity | None = Field(
+        None, description="For emulated only: the size of the device's memory. Absent or 0: no limit."
+    )
     memory_budget: Quantity | None = Field(
         None,
         description="The device memory that each rank stays under, its context included. The worker measures "
@@ -248,11 +251,16 @@ class LayerOptions(Section):
 class Offload(Section):
     """`spec.offload`: which weights stay in host memory, and how they reach the device."""
 
-    mode: Literal["module", "layer"] = Field(
-        description="module: whole components take turns on the device. layer: their blocks are streamed."
+    mode: Literal["auto", "module", "layer"] = Field(
+        description="auto: each worker takes the fastest placement that fits its device. module: whole "
+        "components take turns on the device. layer: their blocks are streamed."
     )
-    components: list[Selector] = Field(
-        min_length=1, max_length=8, description="What to offload. dit covers transformers and UNets."
+    components: list[Selector] | None = Field(
+        None,
+        min_length=1,
+        max_length=8,
+        description="What to offload. dit covers transformers and UNets. It is required, except that auto "
+        "may offload both if this is absent.",
     )
     layer_options: LayerOptions = Field(LayerOptions(), description="Options per component, in layer mode.")
     pin_memory: bool | None = Field(
@@ -563,6 +571,15 @@ class Resources(Section):
 
     requests: ResourceAmounts = Field(ResourceAmounts(), description="What the scheduler reserves.")
     limits: ResourceAmounts = Field(ResourceAmounts(), description="What the worker may not exceed.")
+    auto: bool | None = Field(
+        None,
+        description="Request the memory and disk that the preflight plans, where nothing else sets them. "
+        "Absent: true with offload.mode: auto, and otherwise false.",
+    )
+
+    def amounts(self) -> dict[str, dict[str, int | str]]:
+        """The requests and limits that are set, as in a container."""
+        return self.model_dump(exclude={"auto"}, exclude_none=True)
 
 
 class WorkerSpec(Section):
@@ -595,6 +612,16 @@ class WorkerSpec(Section):
         "The worker checks it against its platform.",
     )
     serving: Serving = Field(Serving(), description="The HTTP API's defaults and limits.")
+
+    @property
+    def chooses_offload(self) -> bool:
+        """Whether each worker chooses its own placement."""
+        return self.offload is not None and self.offload.mode == "auto"
+
+    @property
+    def measures_memory(self) -> bool:
+        """Whether a worker measures its largest request, and fills the rest of its device."""
+        return self.chooses_offload or self.accelerator.memory_budget is not None
 
     @property
     def store_policy(self) -> Literal["Preferred", "Required"] | None:
@@ -631,3 +658,8 @@ class Spec(WorkerSpec):
         description="A pod template (metadata and spec) that is merged into the workers', by Kubernetes' "
         "list keys. The worker's container is named worker.",
     )
+
+    @property
+    def is_sized(self) -> bool:
+        """Whether the pods request what the preflight plans."""
+        return self.chooses_offload if self.resources.auto is None else self.resources.auto

@@ -48,7 +48,11 @@ class Worker(Record):
     platform: Name | None = Field(None, description="The platform really used.")
     revision: Name | None = Field(None, description="The commit of an hf:// model.")
     resident_blocks: int | None = Field(
-        None, description="The blocks kept on the device under a memory budget."
+        None, description="The blocks kept on the device under a memory budget or offload.mode: auto."
+    )
+    choice: Text | None = Field(None, description="With offload.mode: auto, what it chose and why.")
+    advice: Finding | None = Field(
+        None, description="Why its recent requests were slow, and the setting that would help."
     )
     reason: Code | None = Field(None, description="Why it is not ready.")
     restarts: int = Field(0, description="How often the pod's containers have restarted.")
@@ -60,6 +64,17 @@ class Worker(Record):
         max_length=40,
         json_schema_extra={"format": "date-time"},
         description="When that container ended. It is set once the worker is ready again.",
+    )
+
+
+class PlannedResource(Record):
+    """An entry of `status.resources`: what the preflight planned of one resource, and what pods get."""
+
+    name: Name = Field(description="memory, ephemeral-storage, or shared-memory for /dev/shm.")
+    planned: Name = Field(description="What the preflight planned. The memory includes /dev/shm.")
+    requested: Name = Field(description="What each pod requests. For /dev/shm, the size of its volume.")
+    source: Literal["preflight", "user"] = Field(
+        description="Who set the request. user means resources, podTemplate or the chart's values."
     )
 
 
@@ -76,6 +91,9 @@ class Status(Record):
     selector: Name | None = Field(None, description="The label selector of the worker pods.")
     url: Name | None = Field(None, description="The Service's address within the cluster.")
     policy: Policy | None = Field(None, description="What the last valid spec resolves to.")
+    resources: list[PlannedResource] | None = Field(
+        None, max_length=8, description="The pods' sizes, if resources.auto is in effect."
+    )
     fallback_reasons: list[FallbackGroup] = Field(
         [], max_length=MAX_FALLBACKS, description="Every fallback, grouped over pods and sorted."
     )

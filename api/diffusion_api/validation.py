@@ -142,7 +142,10 @@ def _resource_warnings(spec: WorkerSpec) -> Iterator[FieldError]:
     def suspicious(side: str, name: str, text: str) -> FieldError:
         return FieldError.at(("spec", "resources", side, name), text, Reason.SUSPICIOUS_RESOURCES)
 
-    for side, amounts in spec.resources.model_dump().items():
+    if spec.resources.auto and not spec.rollout.preflight:
+        text = "has no effect with rollout.preflight: false, since the preflight plans the sizes."
+        yield FieldError.at(("spec", "resources", "auto"), text, Reason.OPTION_HAS_NO_EFFECT)
+    for side, amounts in spec.resources.amounts().items():
         for name, amount in amounts.items():
             if name != "cpu" and resource_checks.is_tiny(amount):
                 yield suspicious(
@@ -222,7 +225,7 @@ def _warnings(spec: WorkerSpec, policy: Policy) -> Iterator[FieldError]:
     if not jobs.uri and jobs.lease_seconds != JobStore().lease_seconds:
         yield no_effect("serving.jobStore.leaseSeconds", "without serving.jobStore.uri.")
     for component, override in spec.model.components.items():
-        if override.blocks and (override.on_demand or "layer" not in policy.strategy):
+        if override.blocks and (override.on_demand or policy.strategy in ("none", "model_level")):
             yield no_effect(
                 f"model.components.{component}.blocks", "unless the component's layers are streamed."
             )

@@ -1,4 +1,4 @@
-# No image is published: build both targets of the Dockerfile and name them here.
+# The images are the two targets of the Dockerfile. A chart from `make release` names those that it pushed.
 # An empty tag means the chart's appVersion.
 operator:
   image: {repository: diffusion-operator, tag: "", pullPolicy: IfNotPresent}

@@ -14,14 +14,15 @@ import yaml
 
 from diffusion_api import manifests, names, uri
 from diffusion_api.extras import needing_extra
-from diffusion_api.fields import quantity
+from diffusion_api.fields import as_size, quantity
 from diffusion_api.reasons import Failure, Reason
 from diffusion_api.spec import Lora, Spec
 from diffusion_api.validation import validate_spec
-from diffusion_cli.text import finding_lines, size, table
+from diffusion_cli.text import finding_lines, table
 
 _PCIE_4 = "25G"  # The bytes a second that PCIe 4.0 x16 gives in practice.
 _CLAIMS_DIR = Path(names.CLAIMS_DIR)
+_AUTO_NOTE = "With mode: auto, each worker chooses for its own GPU. This is the most that it would offload.\n"
 _COLUMNS = ("COMPONENT", "DTYPE", "PLACEMENT", "BLOCKS", "RESIDENT", "WEIGHTS", "DEVICE", "PINNED", "BACKING")
 _UNKNOWN = (
     "Not known from headers: activations, the driver's context, and compute time.\n"
@@ -149,7 +150,7 @@ def _report_lines(report: dict[str, Any]) -> list[str]:
         (
             *(component[key] for key in ("name", "dtype", "placement")),
             *(str(component[key]) if component["blocks"] else "-" for key in ("blocks", "residentBlocks")),
-            *(size(component[key]) for key in ("weightBytes", "deviceBytes", "pinnedBytes")),
+            *(as_size(component[key]) for key in ("weightBytes", "deviceBytes", "pinnedBytes")),
             component["backing"],
         )
         for component in report["components"]
@@ -158,9 +159,11 @@ def _report_lines(report: dict[str, Any]) -> list[str]:
     per_rank = f" on each of {report['ranks']} ranks" if report["ranks"] > 1 else ""
     return [
         f"{report['name']}: {report['pipeline']}, offload backend {report['backend']}\n",
+        *([_AUTO_NOTE] if report["auto"] else []),
         *table(_COLUMNS, rows),
-        f"\nDevice:  {size(report['deviceBytes'])} of weights{per_rank} (ring: {size(report['ringBytes'])})",
-        f"Host:    {size(report['hostBytes'])} that cannot be reclaimed",
+        f"\nDevice:  {as_size(report['deviceBytes'])} of weights{per_rank} (ring: "
+        f"{as_size(report['ringBytes'])})",
+        f"Host:    {as_size(report['hostBytes'])} that cannot be reclaimed",
         f"A step:  {_step_text(report, report['linkRate'])}",
         *(_step_time_lines(report["stepTimes"]) if report["stepTimes"] else []),
         "\nFallbacks:" if report["fallbackReasons"] else "\nFallbacks: none foreseen",
@@ -176,13 +179,13 @@ def _step_text(figures: dict[str, Any], rate: int) -> str:
     if not figures["stepBytes"]:
         return "streams nothing"
     floor = f"at least {figures['stepFloorSeconds']:.3g} s at {rate / 1e9:.3g} GB/s"
-    return f"streams {size(figures['stepBytes'])} per DiT call: {floor}"
+    return f"streams {as_size(figures['stepBytes'])} per DiT call: {floor}"
 
 
 def _step_time_lines(times: dict[str, Any]) -> list[str]:
     rows = [
         (
-            size(row["deviceBytes"]),
+            as_size(row["deviceBytes"]),
             str(row["residentBlocks"]),
             str(row["slots"]),
             f"{row['stepSeconds']:.3g} s",
@@ -198,13 +201,13 @@ def _step_time_lines(times: dict[str, Any]) -> list[str]:
 
 def _recommendation_lines(best: dict[str, Any], rate: int) -> list[str]:
     allowed = (
-        f"{size(best['weightsAllowanceBytes'])} for weights, and the rest for activations and the context"
+        f"{as_size(best['weightsAllowanceBytes'])} for weights, and the rest for activations and the context"
     )
     verdict = "This takes" if best["fits"] else "Nothing fits. The smallest takes"
     return [
-        f"\nFor a GPU of {size(best['gpuBytes'])}, allowing {allowed}:",
+        f"\nFor a GPU of {as_size(best['gpuBytes'])}, allowing {allowed}:",
         _yaml(offload=best["offload"]) if best["offload"] else "No offload.",
-        f"{verdict} {size(best['deviceBytes'])}. A step {_step_text(best, rate)}.",
+        f"{verdict} {as_size(best['deviceBytes'])}. A step {_step_text(best, rate)}.",
     ]
 
 

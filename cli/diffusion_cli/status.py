@@ -1,4 +1,4 @@
-"""diffusionctl status: shows a resource's conditions, workers, last failures and fallbacks."""
+"""diffusionctl status: shows a resource's conditions, workers, choices, last failures and fallbacks."""
 
 import json
 import sys
@@ -90,8 +90,16 @@ def _lines(name: str, generation: int, found: Status) -> Iterator[str]:
         ]
         header = ("POD", "NODE", "READY", "STAGE", "BACKEND", "PLATFORM", "RESTARTS", "REASON")
         yield from table(header, [[cell or "-" for cell in row] for row in cells])
+    if found.resources:
+        yield ""
+        sizes = [(each.name, each.planned, each.requested, each.source) for each in found.resources]
+        yield from table(("RESOURCE", "PLANNED", "REQUESTED", "SET BY"), sizes)
+    if choices := [f"  {worker.pod}: {worker.choice}" for worker in found.workers if worker.choice]:
+        yield from ("\nOffload:", *choices)
     for worker in found.workers:
         yield from _failure_lines(worker)
+        if worker.advice:
+            yield from (f"\n{worker.pod} could be faster:", *finding_lines(worker.advice.plain()))
     if found.fallback_reasons:
         yield "\nFallbacks:"
         for fallback in found.fallback_reasons:

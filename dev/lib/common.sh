@@ -48,3 +48,16 @@ with_progress() { # COMMAND…
   kill $ticker 2>/dev/null || true
   return $status
 }
+
+# Options of `buildah bud`, one on each line, that give pip the caller's settings and the files that those name.
+pip_build_options() {
+  local variable
+  for variable in PIP_CERT PIP_FIND_LINKS PIP_INDEX_URL; do
+    [ -n "${!variable:-}" ] || continue
+    if [ -e "${!variable}" ]; then
+      printf '%s\n' --volume "$(realpath "${!variable}"):/run/$variable:ro" --build-arg "$variable=/run/$variable"
+    else
+      printf '%s\n' --build-arg "$variable=${!variable}"
+    fi
+  done
+}

@@ -33,6 +33,7 @@ from diffusion_operator.metrics import Metrics
 log = logging.getLogger(__name__)
 # A reconcile mostly waits for I/O. With this many at once, a few slow resources do not delay the others.
 _MAX_CONCURRENT_RECONCILES = 32
+_ADVICE_SECONDS = 15
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,9 @@ class Manager:
             watching = watch(
                 RESOURCE, OWNED_KINDS, RESOURCE_LABEL, self._settings.namespaces, self._on_event, stop
             )
-            await _first_of(elector.keep_renewing(), self._resync(), *reconcilers, watching)
+            await _first_of(
+                elector.keep_renewing(), self._resync(), self._follow_advice(), *reconcilers, watching
+            )
         finally:
             await elector.release()
 
@@ -91,6 +94,13 @@ class Manager:
     async def _reconcile(self, key: NamespacedName) -> float | None:
         with self.metrics.seconds.time(), self.metrics.errors.count_exceptions():
             return await self._reconciler.reconcile(key)
+
+    async def _follow_advice(self) -> None:
+        """No watch announces a change in a worker's advice, so this polls for it."""
+        while True:
+            await asyncio.sleep(_ADVICE_SECONDS)
+            for key in await self._pods.refresh_advice():
+                self._queue.add(key)
 
     async def _resync(self) -> None:
         """Enqueue every resource periodically.

@@ -1,12 +1,14 @@
 """diffusionctl plan foresees the worker's report from headers."""
 
 import json
+import os
 
 import pytest
 from typer.testing import CliRunner
 
 from diffusion_api.fields import quantity
 from diffusion_cli.__main__ import app
+from diffusion_worker.host import host_memory
 from diffusion_worker.planner import recommendation
 from tests import zoo
 from tests.mock_hub import REPO, Hub, contents
@@ -171,3 +173,27 @@ def test_compute_seconds_says_when_nothing_is_streamed():
 @pytest.mark.parametrize("text", ["0", "-1", "nan", "inf", "250ms"])
 def test_compute_seconds_must_be_a_time(text):
     assert run(TOY, f"--compute-seconds={text}").exit_code == 2
+
+
+def test_a_plan_for_mode_auto_is_the_most_offloaded_and_says_so():
+    assert planned(TOY, offload={"mode": "auto"})["components"] == planned(TOY, offload=BOTH)["components"]
+    assert "each worker chooses for its own GPU" in run(TOY, offload={"mode": "auto"}).stdout
+
+
+def test_a_plan_needs_nothing_that_only_linux_has(monkeypatch, tmp_path):
+    """macOS has no /proc, no cgroups, other fields in psutil, and fewer functions in `os`."""
+    expected = planned(TOY, "--gpu-memory", "2Gi", offload=BOTH, resources={"limits": {"memory": "8Gi"}})
+    monkeypatch.setattr(host_memory, "PROC", tmp_path / "absent")
+    monkeypatch.setattr(host_memory, "psutil", None)
+    for name in (
+        "sched_getaffinity",
+        "posix_fadvise",
+        "posix_fallocate",
+        "memfd_create",
+        "O_TMPFILE",
+        "O_DIRECT",
+    ):
+        monkeypatch.delattr(os, name, raising=False)
+    assert (
+        planned(TOY, "--gpu-memory", "2Gi", offload=BOTH, resources={"limits": {"memory": "8Gi"}}) == expected
+    )

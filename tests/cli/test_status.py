@@ -113,3 +113,18 @@ def test_a_refused_restart_exits_with_1(run):
 def test_the_version_is_printed():
     result = CliRunner().invoke(app, ["--version"])
     assert (result.exit_code, result.stdout) == (0, f"diffusionctl {version('diffusion-operator')}\n")
+
+
+def test_sizes_choices_and_advice_are_shown(run):
+    answer, advice = state("Ready"), {"reason": "WaitingForWeights", "message": "It waits.", "hint": "Pin."}
+    answer["status"] |= {
+        "resources": [{"name": "memory", "planned": "9Gi", "requested": "8Gi", "source": "user"}],
+        "workers": [
+            {"pod": "a-0", "ready": True, "stage": "Serving", "choice": "Chose it.", "advice": advice}
+        ],
+    }
+    text = " ".join(run([answer], "a").stdout.split())
+    assert (
+        "memory 9Gi 8Gi user Offload: a-0: Chose it. a-0 could be faster: WaitingForWeights: It "
+        "waits. Hint: Pin." in text
+    )

@@ -77,7 +77,7 @@ def run_preflight(folder, loras, **fields):
 def plan_of(folder, loras, **fields):
     spec = spec_for(folder, model={"loras": loras}, **{"offload": BOTH} | fields)
     files = model_files.fetch(spec.model, Folders(folder, folder), lambda _: None)
-    return limits.plan_without_device(inspect_pipeline(files, spec.model), spec, None)
+    return limits.plans_without_device(inspect_pipeline(files, spec.model), spec, None)[0]
 
 
 def test_each_stack_gives_plain_diffusers_image_whatever_came_before(saved, entry, tmp_path):

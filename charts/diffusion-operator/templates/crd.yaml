@@ -279,6 +279,13 @@ spec:
                     pattern: ^([0-9]{1,18}([.][0-9]{1,9})?)(m|k|M|G|T|P|Ki|Mi|Gi|Ti|Pi)?$
                     x-kubernetes-int-or-string: true
                     description: 'For emulated only: bytes a second from host to device. Absent or 0: no limit.'
+                  deviceMemory:
+                    maxLength: 32
+                    maximum: 9007199254740991
+                    minimum: 0
+                    pattern: ^([0-9]{1,18}([.][0-9]{1,9})?)(m|k|M|G|T|P|Ki|Mi|Gi|Ti|Pi)?$
+                    x-kubernetes-int-or-string: true
+                    description: 'For emulated only: the size of the device''s memory. Absent or 0: no limit.'
                   memoryBudget:
                     maxLength: 32
                     maximum: 9007199254740991
@@ -293,13 +300,14 @@ spec:
               offload:
                 properties:
                   mode:
-                    description: 'module: whole components take turns on the device. layer: their blocks are streamed.'
+                    description: 'auto: each worker takes the fastest placement that fits its device. module: whole
+                      components take turns on the device. layer: their blocks are streamed.'
                     enum:
+                    - auto
                     - module
                     - layer
                     type: string
                   components:
-                    description: What to offload. dit covers transformers and UNets.
                     items:
                       enum:
                       - dit
@@ -308,6 +316,8 @@ spec:
                     maxItems: 8
                     minItems: 1
                     type: array
+                    description: What to offload. dit covers transformers and UNets. It is required, except that
+                      auto may offload both if this is absent.
                   layerOptions:
                     properties:
                       dit:
@@ -352,7 +362,6 @@ spec:
                       them from the checkpoint''s mapping through small staging buffers. Absent: legacyOffload.pinCpuMemory.'
                 required:
                 - mode
-                - components
                 type: object
                 description: 'What to keep in host memory. Absent: no offload.'
               legacyOffload:
@@ -812,6 +821,10 @@ spec:
                         description: Node disk, which holds downloads without a cache claim.
                     type: object
                     description: What the worker may not exceed.
+                  auto:
+                    type: boolean
+                    description: 'Request the memory and disk that the preflight plans, where nothing else sets
+                      them. Absent: true with offload.mode: auto, and otherwise false.'
                 type: object
                 description: The worker's host resources. Devices are added from accelerator and parallel.
               podTemplate:
@@ -850,12 +863,17 @@ spec:
                 all of it on the device.'
               fieldPath: .offload.layerOptions.text_encoder.residentLayers
             - rule: '!((self.?offload.?layerOptions.?dit.hasValue() || self.?offload.?layerOptions.?text_encoder.hasValue())
-                && self.offload.mode == ''module'')'
+                && self.offload.mode != ''layer'')'
               message: 'LayerOptionsNeedLayerMode: offload.layerOptions is set, but offload.mode is module, which
-                moves whole components. Use mode: layer, or remove layerOptions.'
+                moves whole components, or auto, which chooses the options itself. Use mode: layer, or remove layerOptions.'
               fieldPath: .offload.layerOptions
-            - rule: '!((self.?offload.?layerOptions.?dit.hasValue() && !(''dit'' in self.offload.components)) ||
-                (self.?offload.?layerOptions.?text_encoder.hasValue() && !(''text_encoder'' in self.offload.components)))'
+            - rule: '!(has(self.offload) && self.offload.mode != ''auto'' && !has(self.offload.components))'
+              message: 'InvalidField: spec.offload.components is required. Add it, as in [dit, text_encoder], or
+                use mode: auto.'
+              fieldPath: .offload.components
+            - rule: '!((self.?offload.?layerOptions.?dit.hasValue() && !(''dit'' in self.?offload.?components.orValue([''dit'',
+                ''text_encoder'']))) || (self.?offload.?layerOptions.?text_encoder.hasValue() && !(''text_encoder''
+                in self.?offload.?components.orValue([''dit'', ''text_encoder'']))))'
               message: 'LayerOptionsForUnselectedComponent: offload.layerOptions names a component that is not in
                 offload.components. Add the component to components, or remove its options.'
               fieldPath: .offload.layerOptions
@@ -889,7 +907,7 @@ spec:
               fieldPath: .cache.backend
             - rule: '!(self.?parallel.?useHsdp.orValue(false) && self.?parallel.?dataParallelSize.orValue(1) > 1
                 && (self.?quantization.orValue(''none'') != ''none'' || (has(self.offload) ? self.offload.mode ==
-                ''module'' && ''dit'' in self.offload.components : (self.?legacyOffload.?enableDistributedLayerwiseOffload.orValue(false)
+                ''module'' && ''dit'' in self.?offload.?components.orValue([''dit'', ''text_encoder'']) : (self.?legacyOffload.?enableDistributedLayerwiseOffload.orValue(false)
                 ? ''distributed'' : self.?legacyOffload.?enableLayerwiseOffload.orValue(false) ? ''layer'' : self.?legacyOffload.?enableCpuOffload.orValue(false)
                 ? ''module'' : ''none'') == ''module'')))'
               message: 'HsdpConflict: parallel.useHsdp cannot be used with quantization or with module offload of
@@ -917,12 +935,12 @@ spec:
                 or compile: false.'
               fieldPath: .compile
             - rule: '!(self.?serving.?maxConcurrentRequests.orValue(1) > 1 && !(has(self.offload) ? self.offload.mode
-                == ''layer'' && ''dit'' in self.offload.components : (self.?legacyOffload.?enableDistributedLayerwiseOffload.orValue(false)
+                != ''module'' && ''dit'' in self.?offload.?components.orValue([''dit'', ''text_encoder'']) : (self.?legacyOffload.?enableDistributedLayerwiseOffload.orValue(false)
                 ? ''distributed'' : self.?legacyOffload.?enableLayerwiseOffload.orValue(false) ? ''layer'' : self.?legacyOffload.?enableCpuOffload.orValue(false)
                 ? ''module'' : ''none'') in [''layer'', ''distributed'']))'
               message: 'ConcurrencyNeedsStreaming: serving.maxConcurrentRequests above 1 lets requests share the
-                copies of streamed blocks, and this spec does not stream the DiT. Use offload.mode: layer with dit
-                among its components, or maxConcurrentRequests: 1.'
+                copies of streamed blocks, and this spec does not stream the DiT. Use offload.mode: layer or auto
+                with dit among its components, or maxConcurrentRequests: 1.'
               fieldPath: .serving.maxConcurrentRequests
             - rule: '!(self.?serving.?maxConcurrentRequests.orValue(1) > 1 && (self.?parallel.?tensorParallelSize.orValue(1)
                 > 1 || (self.?parallel.?dataParallelSize.orValue(1) > 1 && (self.?parallel.?useHsdp.orValue(false)
@@ -935,9 +953,9 @@ spec:
               fieldPath: .serving.maxConcurrentRequests
             - rule: '!(self.?fallbackPolicy.orValue('''') == ''Fail'' && (has(self.offload) || (self.?legacyOffload.?enableDistributedLayerwiseOffload.orValue(false)
                 ? ''distributed'' : self.?legacyOffload.?enableLayerwiseOffload.orValue(false) ? ''layer'' : self.?legacyOffload.?enableCpuOffload.orValue(false)
-                ? ''module'' : ''none'') != ''none'') && (self.?quantization.orValue(''none'') != ''none'' || self.?parallel.?useHsdp.orValue(false)
-                || self.?parallel.?tensorParallelSize.orValue(1) > 1 || self.?accelerator.?type.orValue(''cuda'')
-                == ''cpu''))'
+                ? ''module'' : ''none'') != ''none'') && self.?offload.?mode.orValue('''') != ''auto'' && (self.?quantization.orValue(''none'')
+                != ''none'' || self.?parallel.?useHsdp.orValue(false) || self.?parallel.?tensorParallelSize.orValue(1)
+                > 1 || self.?accelerator.?type.orValue(''cuda'') == ''cpu''))'
               message: 'FallbackCertain: fallbackPolicy is Fail, but offload always falls back with quantization,
                 parallel.useHsdp, parallel.tensorParallelSize above 1 or accelerator.type: cpu. Use fallbackPolicy:
                 Allow, or remove that setting, or remove the offload.'
@@ -1014,6 +1032,11 @@ spec:
               message: 'InvalidField: accelerator.linkRate sets the speed of an emulated link. Remove it, or use
                 accelerator.type: emulated.'
               fieldPath: .accelerator.linkRate
+            - rule: '!(self.?accelerator.?deviceMemory.hasValue() && self.?accelerator.?type.orValue(''cuda'') !=
+                ''emulated'')'
+              message: 'InvalidField: accelerator.deviceMemory sets the size of an emulated device. To use less
+                of a real one, set accelerator.memoryBudget.'
+              fieldPath: .accelerator.deviceMemory
             - rule: '!(self.?accelerator.?memoryBudget.hasValue() && self.?accelerator.?type.orValue(''cuda'') ==
                 ''cpu'')'
               message: 'InvalidField: accelerator.memoryBudget limits a device''s memory, and cpu has none. Use
@@ -1102,9 +1125,10 @@ spec:
                     - model_level
                     - layer_wise
                     - distributed_layer_wise
+                    - auto
                     type: string
                   components:
-                    description: What is offloaded.
+                    description: What is offloaded, or with auto what may be.
                     items:
                       enum:
                       - dit
@@ -1131,6 +1155,36 @@ spec:
                 - strategy
                 type: object
                 description: What the last valid spec resolves to.
+              resources:
+                items:
+                  properties:
+                    name:
+                      description: memory, ephemeral-storage, or shared-memory for /dev/shm.
+                      maxLength: 253
+                      type: string
+                    planned:
+                      description: What the preflight planned. The memory includes /dev/shm.
+                      maxLength: 253
+                      type: string
+                    requested:
+                      description: What each pod requests. For /dev/shm, the size of its volume.
+                      maxLength: 253
+                      type: string
+                    source:
+                      description: Who set the request. user means resources, podTemplate or the chart's values.
+                      enum:
+                      - preflight
+                      - user
+                      type: string
+                  required:
+                  - name
+                  - planned
+                  - requested
+                  - source
+                  type: object
+                maxItems: 8
+                type: array
+                description: The pods' sizes, if resources.auto is in effect.
               fallbackReasons:
                 description: Every fallback, grouped over pods and sorted.
                 items:
@@ -1195,7 +1249,34 @@ spec:
                       description: The commit of an hf:// model.
                     residentBlocks:
                       type: integer
-                      description: The blocks kept on the device under a memory budget.
+                      description: 'The blocks kept on the device under a memory budget or offload.mode: auto.'
+                    choice:
+                      maxLength: 1024
+                      type: string
+                      description: 'With offload.mode: auto, what it chose and why.'
+                    advice:
+                      properties:
+                        reason:
+                          description: A code from the catalogue.
+                          maxLength: 63
+                          pattern: ^[A-Z][A-Za-z0-9]*$
+                          type: string
+                        component:
+                          maxLength: 253
+                          type: string
+                          description: The pipeline component that it concerns.
+                        message:
+                          description: The facts.
+                          maxLength: 1024
+                          type: string
+                        hint:
+                          description: What to change.
+                          maxLength: 1024
+                          type: string
+                      required:
+                      - reason
+                      type: object
+                      description: Why its recent requests were slow, and the setting that would help.
                     reason:
                       maxLength: 63
                       pattern: ^[A-Z][A-Za-z0-9]*$

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from diffusion_api.reasons import Failure, Reason
 from diffusion_api.report import Finding, Report, Stage
 from diffusion_operator.deployment.resources.pod import CONTAINER, worker_of
+from diffusion_operator.deployment.resources.sizing import Sizing
 from diffusion_operator.kube.objects import Object, condition, dig, seconds
 
 _IMAGE_PULL_ERRORS = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
@@ -122,7 +123,11 @@ def _check_pvc_exists(view: PodView) -> Finding | None:
 
 def _check_scheduled(view: PodView) -> Finding | None:
     message = _scheduler_message(view.pod)
-    return None if message is None else _finding(Reason.UNSCHEDULABLE, message)
+    if message is None:
+        return None
+    sizing = Sizing.on(view.pod)
+    explanation = sizing.explain(message) if sizing else ""
+    return _finding(Reason.UNSCHEDULABLE, f"{message.removesuffix('.')}.{explanation}")
 
 
 def _check_volumes_mounted(view: PodView) -> Finding | None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from typing import NamedTuple
 
 import aiohttp
 
@@ -14,23 +15,30 @@ from diffusion_operator.kube.client import KubeClient
 from diffusion_operator.kube.objects import EVENT, POD, NamespacedName, Object, dig, seconds
 
 _TIMEOUT = aiohttp.ClientTimeout(total=2)
+_REFRESHES_AT_ONCE = 16
 _CREATING = ("ContainerCreating", "PodInitializing")
 _MOUNT_ERRORS = ("FailedMount", "FailedAttachVolume")
 _SANDBOX_ERROR = "FailedCreatePodSandBox"
 _MOUNT_GRACE_SECONDS = 5  # The Events of a pod younger than this are not read.
 
 
+class _Cached(NamedTuple):
+    address: str
+    report: Report
+
+
 class PodReader:
     """Lists a resource's pods and asks each running worker for its report.
 
-    A report at the stage Serving is cached for the life of its container, so a serving worker is asked once.
+    A report at the stage Serving is cached for the life of its container, so a reconcile asks a serving
+    worker once. Only its advice changes after that, which `refresh_advice` looks for.
     """
 
     def __init__(
         self, client: KubeClient, http: aiohttp.ClientSession, port: int = names.WORKER_PORT
     ) -> None:
         self._client, self._http, self._port = client, http, port
-        self._reports: dict[NamespacedName, dict[str, Report]] = {}  # By resource, then by container.
+        self._reports: dict[NamespacedName, dict[str, _Cached]] = {}  # By resource, then by container.
         self._versions: dict[NamespacedName, int] = {}
 
     def record_version(self, key: NamespacedName, resource_version: str) -> None:
@@ -55,18 +63,35 @@ class PodReader:
         known = self._reports.get(key, {})
         views = await asyncio.gather(*(self._view(pod, known) for pod in pods))
         self._reports[key] = {
-            _container_id(view.pod): view.report
+            _container_id(view.pod): _Cached(view.pod["status"]["podIP"], view.report)
             for view in views
             if view.report and view.report.stage == Stage.SERVING
         }
         return views
 
-    async def _view(self, pod: Object, known: dict[str, Report]) -> PodView:
+    async def refresh_advice(self) -> set[NamespacedName]:
+        """Ask each serving worker again. Returns the resources in which some advice has changed."""
+        changed, at_once = set(), asyncio.Semaphore(_REFRESHES_AT_ONCE)
+
+        async def refresh(key: NamespacedName, container: str, old: _Cached) -> None:
+            async with at_once:
+                new = await self.fetch(old.address)
+            if new and new.advice != old.report.advice and container in self._reports.get(key, {}):
+                report = old.report.model_copy(update={"advice": new.advice})
+                self._reports[key][container] = old._replace(report=report)
+                changed.add(key)
+
+        await asyncio.gather(
+            *(refresh(key, *each) for key, known in self._reports.items() for each in known.items())
+        )
+        return changed
+
+    async def _view(self, pod: Object, known: dict[str, _Cached]) -> PodView:
         if not diagnosis.is_live(pod):
             return PodView(pod)
         if diagnosis.is_running(pod) and is_worker(pod) and (address := dig(pod, "status", "podIP")):
-            report = known.get(_container_id(pod)) or await self.fetch(address)
-            view = PodView(pod, report)
+            cached = known.get(_container_id(pod))
+            view = PodView(pod, cached.report if cached else await self.fetch(address))
             # A ready pod's report from an earlier stage could be missing fallbacks, so it is discarded.
             return PodView(pod) if view.ready and view.stage != Stage.SERVING else view
         creating = dig(diagnosis.worker_status(pod), "state", "waiting", "reason") in _CREATING

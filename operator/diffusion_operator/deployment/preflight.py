@@ -51,9 +51,9 @@ class PreflightPending:
 
 
 def is_needed(spec: Spec, serving: bool) -> bool:
-    """Whether a changed config needs a preflight, to protect serving workers or to resolve a commit."""
+    """Whether a changed config needs a preflight, to protect workers, resolve a commit or size the pods."""
     can_move = any(uri.parse(text).revision_can_move for text in spec.model.uris)
-    return spec.rollout.preflight and (serving or can_move)
+    return spec.rollout.preflight and (serving or can_move or spec.is_sized)
 
 
 async def run(
@@ -65,7 +65,8 @@ async def run(
 ) -> ResolvedRevision | PreflightPending:
     """Advance the preflight without waiting for it: delete stale Jobs, read the current one, or create one.
 
-    If no worker is `serving` there is nothing to protect, and the Job only resolves the commit.
+    If no worker is `serving` there is nothing to protect, and the Job only resolves the commit or plans
+    the size of the pods.
     """
     resource, spec, image, *_ = config
     wanted = jobs.check_hash(config)
@@ -107,7 +108,7 @@ def evaluate(
     diagnosed = diagnosis.diagnose(view) if view else None
     if ended_at := dig(terminated, "finishedAt") or _end_time(job):
         failure = report.error if report and report.error else _unreported_failure(job, diagnosed)
-        return _after_failure(job, failure, seconds(ended_at), image, serving, now)
+        return _after_failure(job, failure, seconds(ended_at), spec, image, serving, now)
     if diagnosed and diagnosed.reason in _WOULD_STOP_WORKERS:
         return PreflightPending(
             _failed_cause(diagnosed) if serving else NotReadyCause(diagnosed, stalled=False)
@@ -131,7 +132,11 @@ def _after_success(
         skipped = (
             f"The Hub gave no commit for {len(loose)} of the URIs, such as {loose[0]}. They are not pinned."
         )
-    return ResolvedRevision(image, commit or None, skipped, found if any(found) else ())
+    needs = report.needs if spec.is_sized else None
+    if spec.is_sized and not needs:
+        unsized = "The pods are not sized, because the worker image is too old to plan that."
+        skipped = f"{skipped} {unsized}" if skipped else unsized
+    return ResolvedRevision(image, commit or None, skipped, found if any(found) else (), needs)
 
 
 def _commit(revision: str | None) -> str:
@@ -140,12 +145,13 @@ def _commit(revision: str | None) -> str:
 
 
 def _after_failure(
-    job: Object, failure: Finding, ended_at: float, image: str, serving: bool, now: float
+    job: Object, failure: Finding, ended_at: float, spec: Spec, image: str, serving: bool, now: float
 ) -> ResolvedRevision | PreflightPending:
     """Retry a failed Job with exponential back-off."""
     if not serving and (is_transient(failure.reason) or failure.reason == Reason.PREFLIGHT_FAILED):
-        # The Job was only resolving the commit. A worker with a warm cache can start without the Hub.
-        skipped = f"The model's commit is not pinned. {failure.message}"
+        # The Job had no worker to protect. One with a warm cache can start without the Hub.
+        unsized = ", and the pods are not sized" if spec.is_sized else ""
+        skipped = f"The model's commit is not pinned{unsized}. {failure.message}"
         return ResolvedRevision(image, preflight_skipped=skipped)
     backoff = min(_BASE_BACKOFF_SECONDS * 2 ** min(_attempt(job) - 1, 10), _MAX_BACKOFF_SECONDS)
     left = ended_at + backoff - now

@@ -34,6 +34,7 @@ from diffusion_operator.deployment.preflight import PreflightPending
 from diffusion_operator.deployment.resources import metadata, pod, workload
 from diffusion_operator.deployment.resources.job import JobConfig
 from diffusion_operator.deployment.resources.pod import TemplateSettings
+from diffusion_operator.deployment.resources.sizing import Sizing
 from diffusion_operator.deployment.resources.workload import ResolvedRevision
 from diffusion_operator.deployment.rollback import DrainClock, RolloutRecord, Workers
 from diffusion_operator.deployment.rollout import Change
@@ -258,7 +259,9 @@ class Reconciler:
         if annotation(deployment, metadata.CONFIG_HASH) == config_hash:
             return await self._check_pod_change(state, spec, workload.deployed_revision(deployment, image))
         if record and record.saved.config_hash == config_hash:  # The spec has gone back to what was Ready.
-            saved = ResolvedRevision(image, record.saved.commit, pins=pins.decode(record.saved.pins))
+            sizing = Sizing.on(record.saved.template)
+            needs = sizing.needs if sizing else None
+            saved = ResolvedRevision(image, record.saved.commit, None, pins.decode(record.saved.pins), needs)
             return await self._check_pod_change(state, spec, saved)
         if not preflight.is_needed(spec, state.serving):
             return ResolvedRevision(image)
@@ -279,7 +282,9 @@ class Reconciler:
         outcome = await self._run_preflight(state, spec, revision.image, revision.pins)
         if isinstance(outcome, PreflightPending):
             return outcome
-        return replace(outcome, commit=revision.commit, pins=revision.pins)
+        return replace(
+            outcome, commit=revision.commit, pins=revision.pins, needs=outcome.needs or revision.needs
+        )
 
     async def _choose_image(self, state: _ReconcileState, spec: Spec) -> str:
         if spec.image:

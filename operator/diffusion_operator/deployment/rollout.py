@@ -41,7 +41,9 @@ class Change:
     def build(self, settings: TemplateSettings) -> Object:
         name = self.resource["metadata"]["name"]
         revision = self.revision
-        return pod.template(name, self.spec, revision.image, revision.commit, settings, revision.pins)
+        return pod.template(
+            name, self.spec, revision.image, revision.commit, settings, revision.pins, revision.needs
+        )
 
 
 @dataclass(frozen=True)

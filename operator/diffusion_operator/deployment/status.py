@@ -23,6 +23,8 @@ from diffusion_operator.deployment.diagnosis import (
 )
 from diffusion_operator.deployment.grace import GracePolicy, waits_for_cluster
 from diffusion_operator.deployment.resources import metadata
+from diffusion_operator.deployment.resources.pod import worker_of
+from diffusion_operator.deployment.resources.sizing import Sizing
 from diffusion_operator.kube.objects import Object, annotation, condition, dig, seconds, timestamp
 
 # Messages for these reasons come from a network stack and differ between retries. The first one is kept, so
@@ -112,7 +114,8 @@ def derive(observed: Observation, now: float) -> Status:
         "Fallback": _fallback_condition(fallbacks, serving, observed.replicas),
     }
     proven = progress.ready.status == "True" and bool(serving)
-    template_hash = annotation(dig(observed.deployment, "spec", "template"), metadata.TEMPLATE_HASH)
+    template = dig(observed.deployment, "spec", "template")
+    template_hash, sizing = metadata.template_hash(template), Sizing.on(template)
     workers = [_worker(view, before) for view in live]
     workers.sort(key=lambda w: (w.ready, w.stage != "Failed", not w.restarts, w.pod))
     return Status(
@@ -126,6 +129,7 @@ def derive(observed: Observation, now: float) -> Status:
         selector=",".join(f"{label}={value}" for label, value in metadata.selector(owner["name"]).items()),
         url=f"http://{owner['name']}.{owner['namespace']}.svc",
         policy=observed.policy or before.policy,
+        resources=sizing.summary(worker_of(template["spec"])) if sizing else None,
         fallback_reasons=fallbacks[:MAX_FALLBACKS],
         workers=workers[:MAX_WORKERS],
         conditions=[
@@ -316,6 +320,8 @@ def _worker(view: PodView, before: Status) -> Worker:
         platform=report.platform if report else None,
         revision=report.revision if report else None,
         resident_blocks=resident_blocks,
+        choice=report.choice if report else None,
+        advice=report.advice if report else None,
         reason=reason,
         restarts=restarts,
         last_failure=old if old and finding and old.reason == finding.reason else finding,

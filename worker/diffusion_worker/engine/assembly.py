@@ -213,7 +213,7 @@ def _add_request_features(
             runner.scopes += [own_loras.around, *([graph_limit.around] if graph_limit else [])]
             runner.largest_loras = own_loras.largest_stack(spec)
         runner.scopes += [RequestIsolation().around, request_settings.around]
-        if spec.accelerator.memory_budget is not None:
+        if spec.measures_memory or spec.accelerator.device_memory:
             runner.counting = platform.memory().counting
 
 

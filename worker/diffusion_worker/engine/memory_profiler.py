@@ -37,9 +37,13 @@ class MemoryProfiler:
     """Holds a rank to its memory budget. Making it sets the limit, so make it before anything is allocated.
 
     Every method but `floor`, `report` and `refusal` is a collective, which all ranks must call together.
+    `room` says in words where the budget comes from, if not from the user's accelerator.memoryBudget.
     """
 
-    def __init__(self, spec: WorkerSpec, platform: Platform, parallel_state: ParallelState) -> None:
+    def __init__(
+        self, spec: WorkerSpec, platform: Platform, parallel_state: ParallelState, room: str | None = None
+    ) -> None:
+        self._room = room or f"accelerator.memoryBudget is {spec.accelerator.memory_budget}"
         self.budget = int(quantity(spec.accelerator.memory_budget or 0))
         self.usable = self.budget  # As much of the budget as the device had at the last `check_capacity`.
         self._spec, self._platform, self._ranks = spec, platform, parallel_state
@@ -134,8 +138,8 @@ class MemoryProfiler:
             rest = f"the largest request does not fit even the whole device. {floor}"
         else:
             rest = f"other processes use the device, so more was not tried. {floor}, before any activations"
-        asked = self._spec.accelerator.memory_budget
-        return Failure(Reason.MEMORY_BUDGET_TOO_SMALL, f"accelerator.memoryBudget is {asked}, and {rest}.")
+        room = self._room if self._room.startswith("accelerator.") else self._room[0].upper() + self._room[1:]
+        return Failure(Reason.MEMORY_BUDGET_TOO_SMALL, f"{room}, and {rest}.")
 
     def _take_peak(self) -> int:
         peak = self._memory.take_peak()

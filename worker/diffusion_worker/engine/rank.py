@@ -114,7 +114,7 @@ class _Rank:
         spec, parallel = config.spec, config.spec.parallel
         platform = open_platform(spec.accelerator, self._index)
         torch.set_num_threads(cpus.compute_threads(torch.get_num_threads(), parallel.ranks))
-        if spec.accelerator.memory_budget is not None:
+        if spec.measures_memory:
             # This looks for other processes on the device. It must do so before NCCL takes memory, which
             # could be mistaken for theirs.
             platform.memory()

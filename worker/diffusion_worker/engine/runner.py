@@ -94,7 +94,7 @@ class PipelineRunner:
             return output
 
         # Under a budget, the default size may fit only once the VAE is tiled, which is decided later.
-        small_first = spec.accelerator.memory_budget is not None
+        small_first = spec.measures_memory
         result = WarmUp(self.pipeline, self.dits, spec.serving, call, self._check_device).run(small_first)
         if result.error and self.cache:  # A step cache is used only if a warm-up has worked with it.
             raise CacheUnsupported(

@@ -9,7 +9,8 @@ Start-up has these steps. The report shows them as the stages Planning, Loading 
 5. Settle: move those blocks to the device, pin the others, and order the ring as the blocks have run.
 
 Steps 2 to 5 are one attempt. If an attempt fails, all that it did is undone, and `_next_attempt` says
-whether another can do better with a fallback.
+whether another can do better with a fallback. With offload.mode: auto, all of this repeats for each placement
+that is tried, as `auto_offload.py` says.
 """
 
 import gc
@@ -25,6 +26,7 @@ from diffusion_api.spec import WorkerSpec
 from diffusion_worker.distributed.parallel_state import ParallelState
 from diffusion_worker.engine import assembly
 from diffusion_worker.engine.assembly import LoadConfig, failing_as
+from diffusion_worker.engine.auto_offload import AutoOffload
 from diffusion_worker.engine.lanes import Lanes
 from diffusion_worker.engine.memory_profiler import MemoryProfile, MemoryProfiler
 from diffusion_worker.engine.readings import with_readings
@@ -34,8 +36,9 @@ from diffusion_worker.features.step_cache import CacheUnsupported
 from diffusion_worker.hooks import transaction
 from diffusion_worker.host.pinning import Watchdog
 from diffusion_worker.host.store import HostStore
-from diffusion_worker.loader.pipeline_info import inspect_pipeline
+from diffusion_worker.loader.pipeline_info import PipelineInfo, inspect_pipeline
 from diffusion_worker.planner import planning, residency
+from diffusion_worker.planner.memory_plan import MemoryPlan
 from diffusion_worker.platforms.base import Platform
 from diffusion_worker.protocol import PipelineCapabilities, RestartRanks
 from diffusion_worker.sources.model_files import ModelFiles
@@ -100,6 +103,7 @@ class RankWorker:
         )
         self._lanes: Lanes | None = None
         self._capabilities: PipelineCapabilities | None = None
+        self._auto: AutoOffload | None = None
         self._profiler: MemoryProfiler | None = None
         self._profile: MemoryProfile | None = None
         self._tiled_vae = False  # Set if the memory budget holds only with VAE tiling.
@@ -123,9 +127,38 @@ class RankWorker:
 
     def start(self, files: ModelFiles, restart: RestartRanks | None = None) -> None:
         """`restart` is set if an earlier set of ranks has failed to start from the host-weight plans."""
+        self._update(stage=Stage.PLANNING, revision=files.revision)
+        info = inspect_pipeline(files, self._spec.model)
+        if not self._spec.chooses_offload:
+            return self._start(info, files, planning.make_plan(info, self._spec, self._platform), restart)
+        self._auto = auto = AutoOffload(info, self._spec, self._platform, self._parallel_state)
+        while True:
+            try:
+                return self._start(info, files, auto.plan, restart)
+            except Failure as failure:
+                auto.reject(failure)
+            self._free_memory()
+            self._update(fallback_reasons=[])
+
+    def report(self) -> Report:
+        if not self._lanes:
+            return self._report
+        budget = self._profiler.report(self._profile) if self._profiler and self._profile else None
+        return with_readings(self._report, self._lanes, self._store).model_copy(update={"budget": budget})
+
+    def close(self) -> None:
+        self._undo.close()
+
+    # The steps
+
+    def _start(
+        self, info: PipelineInfo, files: ModelFiles, plan: MemoryPlan, restart: RestartRanks | None
+    ) -> None:
+        self._spec = plan.spec
         if self._spec.accelerator.memory_budget is not None:
-            self._profiler = MemoryProfiler(self._spec, self._platform, self._parallel_state)
-        first = _Attempt(self._plan(files))
+            room = self._auto.room if self._auto else None
+            self._profiler = MemoryProfiler(self._spec, self._platform, self._parallel_state, room)
+        first = _Attempt(self._configure(info, files, plan))
         foreseen = self._report.fallback_reasons
         attempt = first.with_ordinary_loader(restart.cause) if restart else first
         while True:
@@ -140,22 +173,8 @@ class RankWorker:
             attempt = following
             self._free_memory()
 
-    def report(self) -> Report:
-        if not self._lanes:
-            return self._report
-        budget = self._profiler.report(self._profile) if self._profiler and self._profile else None
-        return with_readings(self._report, self._lanes, self._store).model_copy(update={"budget": budget})
-
-    def close(self) -> None:
-        self._undo.close()
-
-    # The steps
-
-    def _plan(self, files: ModelFiles) -> LoadConfig:
+    def _configure(self, info: PipelineInfo, files: ModelFiles, plan: MemoryPlan) -> LoadConfig:
         spec = self._spec
-        self._update(stage=Stage.PLANNING, revision=files.revision)
-        info = inspect_pipeline(files, spec.model)
-        plan = planning.make_plan(info, spec, self._platform)
         self._update(**plan.report_fields())
         self._fall_back(plan.fallbacks)
         self._report_despite_policy(dtypes.slow_dtype_fallbacks(info.components, self._platform))
@@ -170,14 +189,16 @@ class RankWorker:
         try:
             with transaction() as self._undo:
                 if self._profiler:
-                    self._start_within_budget(config, self._profiler)
+                    config = self._start_within_budget(config, self._profiler)
                 else:
                     self._start_as_planned(config)
         except Failure:
             self._report = self._report.model_copy(update={"fallback_reasons": earlier_fallbacks})
             self._lanes = None
             raise
-        self._report = self._report.model_copy(update={"stage": Stage.SERVING})
+        need = self._profile.need if self._profile else None
+        choice = self._auto.explain(config.plan, need, self._tiled_vae) if self._auto else None
+        self._report = self._report.model_copy(update={"stage": Stage.SERVING, "choice": choice})
 
     def _start_as_planned(self, config: LoadConfig) -> None:
         with self._stopping_other_ranks(config):
@@ -186,12 +207,17 @@ class RankWorker:
             self._warm_up()
             self._settle(config)
 
-    def _start_within_budget(self, config: LoadConfig, profiler: MemoryProfiler) -> None:
+    def _start_within_budget(self, config: LoadConfig, profiler: MemoryProfiler) -> LoadConfig:
+        """Returns the config with the resident blocks that were chosen."""
         profile = self._fit(replace(config, on_trial=True), profiler)
         if profile:  # Otherwise the limit still holds, but no block is made resident.
-            self._report_despite_policy(profiler.check_capacity())
+            above_device = profiler.check_capacity()
+            self._report_despite_policy([] if self._auto else above_device)
+            spare = profiler.usable - profile.need
+            if self._auto and self._auto.allows_larger_requests and not self.capabilities.video:
+                spare -= profile.activations  # This is room for an image of twice the default size.
             # The largest request has just run on this device, so it is not refused for lack of a margin.
-            room = config.plan.device_bytes + max(0, profiler.usable - profile.need)
+            room = config.plan.device_bytes + max(0, spare)
             plan = residency.fill_with_resident_blocks(config.plan, room, profile.timings)
             config = replace(config, plan=plan)
         self._update(stage=Stage.LOADING, **config.plan.report_fields())
@@ -203,6 +229,7 @@ class RankWorker:
             self._unload()
             self._start_as_planned(config)
         profiler.enforce()
+        return config
 
     def _fit(self, config: LoadConfig, profiler: MemoryProfiler) -> MemoryProfile | None:
         """Load the pipeline and measure it, or refuse the budget. Returns None if it cannot be measured."""
@@ -212,6 +239,8 @@ class RankWorker:
         trial = self._trial(config, profiler) if fits_at_rest else _Trial()
         if not trial.measurable:
             return None
+        if not trial.profile and not self._is_last_resort:
+            raise profiler.refusal(config.plan, None)
         if not trial.profile:
             self._unload()
             with profiler.limit_lifted() as lifted:  # This is only to learn how large a budget would do.
@@ -221,7 +250,7 @@ class RankWorker:
         if trial.profile.need > profiler.budget:
             raise profiler.refusal(config.plan, trial.profile)
         self._profile, self._tiled_vae = trial.profile, trial.tiled_vae
-        if trial.tiled_vae:
+        if trial.tiled_vae and not self._auto:
             message = f"Untiled, a request of {trial.profile.largest.pixels} pixels does not fit."
             self._fall_back([Failure(Reason.VAE_TILED, message)])
         return trial.profile
@@ -245,11 +274,16 @@ class RankWorker:
         whole = profiler.measure(self.runner, self.capabilities)
         fits = whole and whole.need <= profiler.budget
         may_tile = self._spec.fallback_policy == "Allow" and not self._spec.model.vae_tiling
-        if not fits and may_tile and self._tile_vae():
+        if not fits and may_tile and self._is_last_resort and self._tile_vae():
             tiled = profiler.measure(self.runner, self.capabilities)
             if tiled and (not whole or tiled.need < whole.need):
                 return _Trial(tiled, tiled_vae=True)
         return _Trial(whole)
+
+    @property
+    def _is_last_resort(self) -> bool:
+        """Whether no other placement is left to try."""
+        return not self._auto or self._auto.is_last
 
     def _tile_vae(self) -> bool:
         return all(vae_tiling.enable(runner.pipeline) for runner in self.lanes.runners)

@@ -41,7 +41,7 @@ _SECRETS = ("HF_TOKEN", names.API_KEY_VARIABLE, names.API_KEY_FILE_VARIABLE)
 def _default_variables(spec: WorkerSpec) -> dict[str, str]:
     """The environment variables that a rank gets unless the user has set them."""
     defaults = {"TORCHINDUCTOR_COMPILE_THREADS": str(cpus.compile_processes(spec.parallel.ranks))}
-    if spec.accelerator.memory_budget is not None and os.environ.keys().isdisjoint(_ALLOCATOR_VARIABLES):
+    if spec.measures_memory and os.environ.keys().isdisjoint(_ALLOCATOR_VARIABLES):
         defaults |= _TIGHT_ALLOCATOR
     return defaults
 

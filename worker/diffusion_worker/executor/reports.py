@@ -33,6 +33,7 @@ def summary(report: Report) -> dict[str, object]:
         "platform": report.platform,
         "device": report.device,
         "backend": report.backend,
+        "choice": report.choice,
         "ranks": report.ranks,
         "weight_bytes": sum(part.weight_bytes for part in parts),
         "resident_bytes": sum(part.non_block_bytes + part.resident_bytes for part in parts),

@@ -20,6 +20,7 @@ from diffusion_api.report import Finding, Report, Stage
 from diffusion_api.spec import WorkerSpec
 from diffusion_worker.compat.optional_imports import optional_packages
 from diffusion_worker.executor import compile_cache, reports
+from diffusion_worker.executor.advisor import Advisor
 from diffusion_worker.executor.budget_limits import within_budget
 from diffusion_worker.executor.dispatcher import Dispatcher
 from diffusion_worker.executor.metrics import Metrics
@@ -76,7 +77,7 @@ class Supervisor:
         self._rendezvous: tempfile.TemporaryDirectory[str] | None = None
         self._watchdogs: dict[Hashable, asyncio.TimerHandle] = {}
         self._created_at = time.monotonic()
-        self._clock, self._read_ahead = StageClock(), ReadAhead()
+        self._clock, self._read_ahead, self._advisor = StageClock(), ReadAhead(), Advisor(spec)
         # The ranks import these during the download. They start again if the checkpoint needs more.
         self._packages = optional_packages((), spec.quantization)
 
@@ -154,6 +155,7 @@ class Supervisor:
             self._watchdogs[key] = asyncio.get_running_loop().call_later(seconds, self.fail, failure)
 
     def _watch_steps(self, replica: int, busy: bool) -> None:
+        self._advisor.mark(replica, busy)
         seconds = self.spec.serving.stall_timeout_seconds
         first = self._dispatcher.replicas[replica][0].index
         others = " It may be waiting for another rank." if len(self._ranks) > 1 else ""
@@ -212,7 +214,10 @@ class Supervisor:
                 self._watch_steps(replica, True)
             case RequestOutput(request_id, outcome, report, warnings):
                 self._scheduler.record_warnings(request_id, warnings)
-                self.report = self._timed(self._merged(rank, report))
+                merged = self._merged(rank, report)
+                self._advisor.mark(replica, True)
+                self._advisor.observe(merged, queued=bool(self._scheduler.waiting))
+                self.report = self._timed(merged).model_copy(update={"advice": self._advisor.advice})
                 self._dispatcher.receive(request_id, outcome)
             case PinningState(under_way):
                 limit = min(_PINNING_SECONDS, self.spec.serving.stall_timeout_seconds)
@@ -245,6 +250,7 @@ class Supervisor:
         else:
             self.capabilities = capabilities
             self._read_ahead.stop()
+            self._advisor.observe(report)
             self._publish(report)
             seconds = round(time.monotonic() - self._created_at, 3)
             self.metrics.load_seconds.set(seconds)

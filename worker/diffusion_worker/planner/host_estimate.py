@@ -20,6 +20,7 @@ class HostEstimate:
     process_bytes: int  # The supervisor and the ranks, when idle.
     weight_bytes: int  # The weights that can never be left in the page cache.
     ample_gib: int  # A limit with room for requests, and to pin all that is offloaded.
+    request_bytes: int  # The same, less the weights that are left in the page cache.
 
     @property
     def least_bytes(self) -> int:
@@ -41,4 +42,8 @@ class HostEstimate:
         offloaded = sum(component.host_bytes for component in plan.components) * copies
         rank = RANK_HOST_BYTES["cpu"] + plan.device_bytes if on_cpu else RANK_HOST_BYTES["gpu"]
         ample = host_memory.limit_for(offloaded + loras + parallel.shared_bytes + ranks * rank, ranks)
-        return cls(SUPERVISOR_BYTES + ranks * IDLE_RANK_BYTES, weights, -(-ample // 2**30))
+        # A host store is on tmpfs, which cannot be reclaimed even if nothing is pinned.
+        request = (
+            ample if plan.spec.host_store else host_memory.limit_for(plan.host_bytes + ranks * rank, ranks)
+        )
+        return cls(SUPERVISOR_BYTES + ranks * IDLE_RANK_BYTES, weights, -(-ample // 2**30), request)

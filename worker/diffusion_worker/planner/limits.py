@@ -1,6 +1,7 @@
 """Checks a memory plan against the pod's memory limit and the memory budget, before any worker runs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from diffusion_api.fields import as_quantity, quantity
@@ -10,16 +11,34 @@ from diffusion_api.report import Finding
 from diffusion_api.spec import WorkerSpec
 from diffusion_worker.host import host_memory
 from diffusion_worker.loader.pipeline_info import PipelineInfo
-from diffusion_worker.planner import planning
+from diffusion_worker.planner import auto, planning
 from diffusion_worker.planner.host_estimate import HostEstimate
 from diffusion_worker.planner.memory_plan import MemoryPlan
 from diffusion_worker.platforms.registry import platform_class
 
 
-def plan_without_device(info: PipelineInfo, spec: WorkerSpec, memory_limit: int | None) -> MemoryPlan:
-    """The worker's plan, with the fallbacks that pinning will add under this limit on host memory."""
-    plan = planning.make_plan(info, spec, platform_class(spec.accelerator.type))
-    return replace(plan, fallbacks=(*plan.fallbacks, *_pinning_fallbacks(plan, memory_limit)))
+def plans_without_device(info: PipelineInfo, spec: WorkerSpec, memory_limit: int | None) -> list[MemoryPlan]:
+    """The plans that a worker may follow, with the fallbacks that pinning adds under this limit on memory.
+
+    There is one, unless offload.mode is auto. Then the fastest comes first.
+    """
+    platform = platform_class(spec.accelerator.type)
+    if spec.chooses_offload:
+        plans = [candidate.plan for candidate in auto.candidates(info, spec, platform)]
+    else:
+        plans = [planning.make_plan(info, spec, platform)]
+    return [
+        replace(each, fallbacks=(*each.fallbacks, *_pinning_fallbacks(each, memory_limit))) for each in plans
+    ]
+
+
+def plan_to_check(plans: Sequence[MemoryPlan], memory_limit: int | None) -> MemoryPlan:
+    """The most offloaded plan that passes `check_limits`, since any one that does may suit the device."""
+    for plan in reversed(plans):
+        with suppress(Failure):
+            check_limits(plan, memory_limit)
+            return plan
+    return plans[-1]
 
 
 def check_limits(plan: MemoryPlan, memory_limit: int | None) -> list[Finding]:

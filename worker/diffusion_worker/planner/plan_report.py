@@ -1,15 +1,15 @@
 """What `diffusionctl plan` prints: the memory plan, the pod's resources, and perhaps a recommendation."""
 
-from diffusion_api import uri
 from diffusion_api.fields import as_quantity, quantity
 from diffusion_api.reasons import Failure
 from diffusion_api.record import Record
 from diffusion_api.report import ComponentReport, Finding
-from diffusion_api.spec import Model, Spec
+from diffusion_api.spec import Spec
 from diffusion_worker.loader.pipeline_info import inspect_pipeline
 from diffusion_worker.planner import dry_run, limits
 from diffusion_worker.planner.host_estimate import HostEstimate
 from diffusion_worker.planner.memory_plan import MemoryPlan
+from diffusion_worker.planner.pod_needs import SCRATCH_BYTES, download_bytes
 from diffusion_worker.planner.recommendation import Recommendation, recommend
 from diffusion_worker.planner.step_times import StepTimes, step_times
 from diffusion_worker.sources.model_files import ModelFiles
@@ -24,6 +24,7 @@ class PlanReport(Record):
     pipeline: str
     revision: str | None
     backend: str
+    auto: bool  # A worker chooses its own placement, and this plan is the most offloaded of those.
     ranks: int
     components: list[ComponentReport]
     ring_bytes: int
@@ -51,7 +52,8 @@ def make_report(
     info = inspect_pipeline(files, spec.model)
     limit = spec.resources.limits.memory
     memory_limit = None if limit is None else int(quantity(limit))
-    plan, error = limits.plan_without_device(info, spec, memory_limit), None
+    plans = limits.plans_without_device(info, spec, memory_limit)
+    plan, error = limits.plan_to_check(plans, memory_limit), None
     try:
         if missing_lora:
             raise missing_lora
@@ -61,6 +63,7 @@ def make_report(
         error = Finding.of(failure)
     return PlanReport(
         **plan.report_fields(),
+        auto=spec.chooses_offload,
         revision=files.revision,
         device_bytes=plan.device_bytes,
         step_bytes=plan.step_bytes,
@@ -81,20 +84,6 @@ def _resources(plan: MemoryPlan, files: ModelFiles) -> dict[str, dict[str, str]]
     """
     spec, size = plan.spec, f"{HostEstimate.of(plan).ample_gib}Gi"
     requests = {"memory": size}
-    if not spec.model.cache_claim_name and (download := _download_bytes(spec.model, files)):
-        requests["ephemeral-storage"] = as_quantity(download + 2**30)
+    if download := download_bytes(spec.model, files):
+        requests["ephemeral-storage"] = as_quantity(download + SCRATCH_BYTES)
     return {"requests": requests, "limits": {"memory": size}}
-
-
-def _download_bytes(model: Model, files: ModelFiles) -> int:
-    """The size of those parts of the model that a worker downloads."""
-    lora_uris = {lora.name: lora.uri for lora in model.loras}
-    parts = [
-        (model.config_uri or model.uri, files.root),
-        *([(model.uri, files.checkpoint.path)] if files.checkpoint else []),
-        *((model.components[name].uri, found.path) for name, found in files.components.items()),
-        *((lora_uris[lora.name], lora.path) for lora in files.loras),
-    ]
-    places = [path for text, path in parts if text and uri.parse(text).is_downloaded]
-    downloaded = {path for place in places for path in (place, *place.rglob("*")) if path.is_file()}
-    return sum(path.stat().st_size for path in downloaded)

@@ -68,9 +68,11 @@ def plan(spec: WorkerSpec, files: ModelFiles, memory_limit: int | None = None) -
     prepare_libraries(optional_packages(files.folders, spec.quantization))
     from diffusion_worker.loader.pipeline_info import inspect_pipeline
     from diffusion_worker.planner import dry_run, limits
+    from diffusion_worker.planner.pod_needs import pod_needs
 
     info = inspect_pipeline(files, spec.model)
-    memory_plan = limits.plan_without_device(info, spec, memory_limit)
+    plans = limits.plans_without_device(info, spec, memory_limit)
+    memory_plan = limits.plan_to_check(plans, memory_limit)
     fallbacks = limits.check_limits(memory_plan, memory_limit)
     dry_run.check(info, spec, files.loras)
     return Report(
@@ -78,5 +80,6 @@ def plan(spec: WorkerSpec, files: ModelFiles, memory_limit: int | None = None) -
         platform=spec.accelerator.type,
         revision=files.revision,
         fallback_reasons=fallbacks,
+        needs=pod_needs(plans, info, files),
         **memory_plan.report_fields(),
     )

@@ -9,7 +9,7 @@ from diffusion_api.record import Record
 from diffusion_api.spec import Spec
 from diffusion_api.validation import validate_spec
 from diffusion_worker.loader.pipeline_info import PipelineInfo
-from diffusion_worker.planner import limits
+from diffusion_worker.planner import auto, limits
 from diffusion_worker.planner.memory_plan import MemoryPlan
 from diffusion_worker.planner.residency import place_by_size, resident_options
 
@@ -60,18 +60,19 @@ def _candidates(info: PipelineInfo, spec: Spec) -> Iterator[_Candidate]:
         exclude_unset=True, exclude={"offload", "legacy_offload", "host_store", "fallback_policy"}
     )
     roles = [role for role in ("dit", "text_encoder") if any(c.role == role for c in info.components)]
-    layers: dict[str, Any] = {"mode": "layer", "components": roles}
-    if gathered := resolve(spec).allgather if spec.parallel.data_parallel_size > 1 else []:
-        layers["layerOptions"] = {role: {"weightTransfer": "allgather"} for role in gathered if role in roles}
-    encoders = {"mode": "layer", "components": ["text_encoder"]}
-    for offload in (None, encoders, {"mode": "module", "components": roles}, layers):
+    gathered = resolve(spec).allgather if spec.parallel.data_parallel_size > 1 else []
+    for _, offload in auto.offloads(roles):
+        layers = offload if offload == {"mode": "layer", "components": roles} else None
+        if layers and gathered:
+            layers["layerOptions"] = {
+                role: {"weightTransfer": "allgather"} for role in gathered if role in roles
+            }
         try:
-            plan = limits.plan_without_device(
-                info, validate_spec(rest | {"offload": offload}, Spec).require(), None
-            )
+            concrete = validate_spec(rest | {"offload": offload}, Spec).require()
+            (plan,) = limits.plans_without_device(info, concrete, None)
         except Failure:
             continue
-        if offload is layers and "dit" not in gathered:
+        if layers and "dit" not in gathered:
             options = resident_options(plan, list(info.dits))
             next(options, None)  # With every block resident, the DiT would not be offloaded at all.
             for option in options:

@@ -161,7 +161,7 @@ class Platform(ABC):
         return Stopwatch()
 
     def memory(self) -> Memory:
-        message = f"Platform {self.name} cannot measure its memory. Remove accelerator.memoryBudget."
+        message = f"Platform {self.name} cannot measure its memory. Use neither memoryBudget nor mode: auto."
         raise Failure(Reason.NOT_IMPLEMENTED, message)
 
     def connecting(self) -> AbstractContextManager[object]:

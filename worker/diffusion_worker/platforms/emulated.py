@@ -182,10 +182,10 @@ class Emulated(Platform):
     compute = CallerStream()
     attention_backends = PORTABLE_ATTENTION | {"_native_flash"}
 
-    def __init__(self, index: int = 0, link_rate: float = 0) -> None:
+    def __init__(self, index: int = 0, link_rate: float = 0, capacity: int | None = None) -> None:
         super().__init__(index)
         self.link_rate = link_rate
-        self._link, self._memory = _Link(link_rate), CountedMemory()
+        self._link, self._memory = _Link(link_rate), CountedMemory(capacity)
 
     def stream(self) -> Stream:
         return ThreadStream(self._link)

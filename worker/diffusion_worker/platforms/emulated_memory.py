@@ -14,13 +14,16 @@ from diffusion_worker.platforms.base import Memory
 class CountedMemory(Memory):
     """Emulates device memory by adding up the sizes of the live tensors that it has been shown."""
 
-    def __init__(self) -> None:
+    def __init__(self, capacity: int | None = None) -> None:
         self._sizes: dict[int, int] = {}
         self._held = self._peak = 0
-        self._limit: int | None = None
+        self._limit = self._capacity = capacity
 
     def limit(self, size: int | None) -> None:
-        self._limit = size
+        self._limit = min((each for each in (size, self._capacity) if each is not None), default=None)
+
+    def capacity(self) -> int | None:
+        return self._capacity
 
     def held(self) -> int:
         return self._held

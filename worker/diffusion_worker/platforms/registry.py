@@ -38,7 +38,8 @@ def open_platform(accelerator: Accelerator, index: int = 0) -> Platform:
     kind = platform_class(accelerator.type)
     try:
         if kind is Emulated:
-            return Emulated(index, float(quantity(accelerator.link_rate or 0)))
+            capacity = int(quantity(accelerator.device_memory or 0)) or None
+            return Emulated(index, float(quantity(accelerator.link_rate or 0)), capacity)
         return kind(index)
     except Failure:
         raise

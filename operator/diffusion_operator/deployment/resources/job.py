@@ -5,7 +5,7 @@ Its pod lacks the workers' selector labels, so the Service sends it no requests.
 
 from typing import NamedTuple
 
-from diffusion_api import names, pins
+from diffusion_api import names, pins, uri
 from diffusion_api.fields import quantity
 from diffusion_api.pins import Pins
 from diffusion_api.report import Finding
@@ -47,20 +47,18 @@ def check_hash(config: JobConfig) -> str:
     return digest([checked, spec.pod_template, spec.model_dump()["imagePullSecrets"], settings.plain()])
 
 
-def job(config: JobConfig, full: bool, attempt: int, last: Finding | None) -> Object:
-    """The Job's manifest. With `full` it checks the whole config, and otherwise only resolves the commit.
+def job(config: JobConfig, serving: bool, attempt: int, last: Finding | None) -> Object:
+    """The Job's manifest. It only resolves the commit, unless workers are `serving` or must be sized.
 
     `last` is the previous attempt's failure.
     """
     resource, spec, image, settings, pinned = config
     # While more URIs lack a pin than one Job can report, the check waits for a later Job.
-    full = full and len(pins.movable(spec.model)) - len(pinned) <= pins.PER_REPORT
+    full = (serving or spec.is_sized) and len(pins.movable(spec.model)) - len(pinned) <= pins.PER_REPORT
     name = resource["metadata"]["name"]
     template = pod.template(name, spec, image, None, settings)
     source, worker = template["spec"], pod.worker_of(template["spec"])
-    # A Job that only resolves the commit mounts no PVC. An unbound PVC would be bound to the Job's node,
-    # which may have no GPU.
-    volumes = [v for v in source["volumes"] if full or "persistentVolumeClaim" not in v]
+    volumes = source["volumes"] if full and serving else _before_any_worker(source["volumes"], spec, full)
     container = {
         key: value for key, value in worker.items() if not key.endswith(("Probe", "ports", "lifecycle"))
     } | {
@@ -68,7 +66,7 @@ def job(config: JobConfig, full: bool, attempt: int, last: Finding | None) -> Ob
             "preflight",
             *pod.common_arguments(),
             *pod.pin_arguments(pinned),
-            *_options(spec, worker, full),
+            *_options(worker, full, fetch=serving and bool(spec.model.cache_claim_name)),
         ],
         "env": [
             *(v for v in worker["env"] if v["name"] != "NVIDIA_VISIBLE_DEVICES"),
@@ -125,6 +123,22 @@ def job(config: JobConfig, full: bool, attempt: int, last: Finding | None) -> Ob
     return metadata.child(JOB, resource, wanted, annotations, f"{name[:44].rstrip('-')}-preflight-{unique}")
 
 
+def _before_any_worker(volumes: list[Object], spec: Spec, reads_model: bool) -> list[Object]:
+    """The volumes, less the PVCs that may be unbound. Those would be bound to a node that may have no GPU.
+
+    A PVC that holds the model has been filled, and so is bound already.
+    """
+    if not reads_model:
+        return [volume for volume in volumes if "persistentVolumeClaim" not in volume]
+    written = [spec.model.cache_claim_name, spec.host_store and spec.host_store.claim_name]
+    written += [uri.parse(text).claim_to_mount for text in filter(None, [spec.serving.job_store.uri])]
+    empty = set(filter(None, written)) - {uri.parse(text).claim_to_mount for text in spec.model.uris}
+    return [
+        {"name": v["name"], "emptyDir": {}} if dig(v, "persistentVolumeClaim", "claimName") in empty else v
+        for v in volumes
+    ]
+
+
 def _annotations(template: Object, pod_spec: Object) -> Object:
     """The workers' own, since some volumes mount only with one, as GKE's Cloud Storage FUSE does."""
     containers = [container["name"] for container in (*pod_spec["containers"], *pod_spec["initContainers"])]
@@ -139,7 +153,7 @@ def _annotations(template: Object, pod_spec: Object) -> Object:
     } | _NO_MESH
 
 
-def _options(spec: Spec, worker: Object, full: bool) -> list[str]:
+def _options(worker: Object, full: bool, fetch: bool) -> list[str]:
     if not full:
         return ["--resolve-only"]
     limit = dig(worker, "resources", "limits", "memory")  # A pod template may have set it.
@@ -147,4 +161,4 @@ def _options(spec: Spec, worker: Object, full: bool) -> list[str]:
         memory = [f"--memory-limit={int(quantity(limit))}"]
     except ValueError:  # There is no limit, or it is in a form that only Kubernetes reads.
         memory = []
-    return memory + (["--fetch"] if spec.model.cache_claim_name else [])
+    return memory + (["--fetch"] if fetch else [])

@@ -14,9 +14,11 @@ from diffusion_api import config, names, pins, uri
 from diffusion_api.pins import Pins
 from diffusion_api.reasons import Failure, Reason
 from diffusion_api.record import Record
+from diffusion_api.report import PodNeeds
 from diffusion_api.spec import SecretKeyRef, Spec
 from diffusion_operator.deployment.resources import metadata
 from diffusion_operator.deployment.resources.merge import merge
+from diffusion_operator.deployment.resources.sizing import Sizing
 from diffusion_operator.kube.objects import Object, digest
 
 CONTAINER = "worker"
@@ -54,7 +56,13 @@ class _Storage(NamedTuple):
 
 
 def template(
-    name: str, spec: Spec, image: str, commit: str | None, settings: TemplateSettings, pinned: Pins = ()
+    name: str,
+    spec: Spec,
+    image: str,
+    commit: str | None,
+    settings: TemplateSettings,
+    pinned: Pins = (),
+    needs: PodNeeds | None = None,
 ) -> Object:
     """The pod template for a spec, with the chart's and then the user's podTemplate merged in."""
     volumes, mounts = _storage(spec)
@@ -94,6 +102,7 @@ def template(
     with_defaults = merge(merge(ours, settings.defaults, "worker.podTemplate"), _set_by_the_spec(spec))
     merged = _with_credentials(merge(with_defaults, spec.pod_template), spec)
     _check_protected_fields(ours, merged)
+    merged = _sized(merged, needs) if needs else merged
     return dict(merge(merged, {"metadata": {"annotations": {metadata.TEMPLATE_HASH: digest(merged)}}}))
 
 
@@ -114,6 +123,13 @@ def without_our_fs_group(security_context: Object) -> Object:
     return {key: value for key, value in security_context.items() if not key.startswith("fsGroup")}
 
 
+def _sized(template: Object, needs: PodNeeds) -> Object:
+    sizing = Sizing.of(needs, worker_of(template["spec"]))
+    worker = {"name": CONTAINER, "resources": {"requests": sizing.requests}}
+    annotations = {metadata.SIZING: sizing.model_dump_json()}
+    return dict(merge(template, {"metadata": {"annotations": annotations}, "spec": {"containers": [worker]}}))
+
+
 def _set_by_the_spec(spec: Spec) -> Object:
     """What the resource's own fields give the worker's container.
 
@@ -121,7 +137,7 @@ def _set_by_the_spec(spec: Spec) -> Object:
     """
     worker = {
         "name": CONTAINER,
-        "resources": spec.resources.model_dump(exclude_none=True),
+        "resources": spec.resources.amounts(),
         "env": _secrets(spec),
     }
     return {"spec": {"containers": [worker]}}
@@ -162,8 +178,7 @@ def _version_2_additions(spec: Spec, volumes: list[Object]) -> Object:
         pod["tolerations"] = [_toleration(f"{vendor}/gpu")]
     if (secret := spec.serving.api_key_secret_ref) and not _sets_own_api_key(spec):
         # The kubelet keeps a mounted Secret up to date. The variable stays too: older worker images read it,
-        # and
-        # it is what reports a missing Secret, which is why the volume can be optional.
+        # and it is what reports a missing Secret, which is why the volume can be optional.
         items = [{"key": secret.key, "path": "keys"}]
         pod["volumes"] = [
             {"name": _API_KEY_VOLUME, "secret": {"secretName": secret.name, "items": items, "optional": True}}
@@ -203,7 +218,7 @@ def _container(
         check = {"httpGet": {"path": path, "port": "http"}, "timeoutSeconds": 5}
         return check | {"periodSeconds": period, "failureThreshold": failures}
 
-    resources = spec.resources.model_dump(exclude_none=True)
+    resources = spec.resources.amounts()
     if device := spec.accelerator.resource:
         resources = {side: amounts | {device: spec.parallel.ranks} for side, amounts in resources.items()}
     arguments = ["serve", "--host=::", f"--drain-seconds={spec.rollout.drain_seconds}", *common_arguments()]

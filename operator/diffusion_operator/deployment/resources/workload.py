@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from diffusion_api import config, names, pins
 from diffusion_api.pins import Pins
+from diffusion_api.report import PodNeeds
 from diffusion_api.spec import Spec
 from diffusion_operator.deployment.resources import metadata
 from diffusion_operator.kube.objects import DEPLOYMENT, PDB, SERVICE, Object, annotation, digest
@@ -22,6 +23,7 @@ _ANNOTATIONS = (
     metadata.CONFIG_HASH,
     metadata.COMMIT,
     metadata.PINS,
+    metadata.NEEDS,
     metadata.PREFLIGHT_SKIPPED,
     metadata.DEFAULT_IMAGE,
     metadata.TEMPLATE_SETTINGS,
@@ -39,11 +41,13 @@ class ResolvedRevision:
     commit: str | None = None
     preflight_skipped: str | None = None
     pins: Pins = ()
+    needs: PodNeeds | None = None  # Set if the pods are sized.
 
 
 def config_hash(name: str, spec: Spec, image: str) -> str:
     """A hash of the settings whose change needs a new preflight and a newly resolved commit."""
-    return digest([config.encode(name, spec, as_first_release=True), image, spec.resources.limits.memory])
+    checked = [config.encode(name, spec, as_first_release=True), image, spec.resources.limits.memory]
+    return digest([*checked, "sized"] if spec.is_sized and spec.rollout.preflight else checked)
 
 
 def deployment(
@@ -59,6 +63,7 @@ def deployment(
         metadata.CONFIG_HASH: config_hash(name, spec, revision.image),
         metadata.COMMIT: revision.commit,
         metadata.PINS: pins.encode(revision.pins),
+        metadata.NEEDS: revision.needs and revision.needs.model_dump_json(),
         metadata.PREFLIGHT_SKIPPED: revision.preflight_skipped,
         metadata.DEFAULT_IMAGE: None if spec.image else revision.image,
         **(records or {}),
@@ -95,7 +100,8 @@ def deployed_revision(deployment: Object | None, image: str) -> ResolvedRevision
     """The revision that is recorded in a live Deployment's annotations."""
     commit = annotation(deployment, metadata.COMMIT)
     skipped = annotation(deployment, metadata.PREFLIGHT_SKIPPED)
-    return ResolvedRevision(image, commit, skipped, pins.decode(annotation(deployment, metadata.PINS)))
+    needs = metadata.read_record(deployment, metadata.NEEDS, PodNeeds)
+    return ResolvedRevision(image, commit, skipped, pins.decode(annotation(deployment, metadata.PINS)), needs)
 
 
 def service(resource: Object) -> Object:

@@ -1,0 +1,140 @@
+"""Notices when recent requests were slowed by waiting for weights, and says which setting would help.
+
+The advice changes only when a request ends, and only if the figures have moved a good deal. The operator
+copies it into the resource's status, which therefore stays still while a worker is idle or steady.
+"""
+
+import math
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple
+
+from diffusion_api.fields import as_size
+from diffusion_api.policy import resolve
+from diffusion_api.reasons import Reason
+from diffusion_api.report import ComponentReport, Finding, Report
+from diffusion_api.spec import WorkerSpec
+
+_REQUESTS = 4  # How many count as recent.
+_LARGE_SHARE, _NOTABLE_CHANGE = 0.25, 0.1  # Of the time for which requests ran.
+_FAR_BELOW = 0.5
+_MOST_CONCURRENT = 16
+
+
+class _Totals(NamedTuple):
+    """The counters at the end of a request."""
+
+    busy_seconds: float
+    stall_seconds: float
+    link_seconds: float
+    link_bytes: float
+
+
+class Advisor:
+    """Compares the report's counters with the time for which the replicas were busy."""
+
+    def __init__(self, spec: WorkerSpec, clock: Callable[[], float] = time.monotonic) -> None:
+        self.advice: Finding | None = None
+        self._spec, self._clock = spec, clock
+        self._busy_since: dict[int, float] = {}
+        self._busy_seconds = self._best_rate = self._advised_share = 0.0
+        self._totals: deque[_Totals] = deque(maxlen=_REQUESTS + 1)
+
+    def mark(self, replica: int, busy: bool) -> None:
+        """Note whether a replica is running a request now."""
+        now = self._clock()
+        self._busy_seconds += now - self._busy_since.pop(replica, now)
+        if busy:
+            self._busy_since[replica] = now
+
+    def observe(self, report: Report, queued: bool = False) -> None:
+        """Call this once the worker serves, and after each request. `queued` says whether others wait."""
+        stalled = report.stall_seconds / self._spec.parallel.tensor_parallel_size
+        self._totals.append(_Totals(self._busy_seconds, stalled, report.link_seconds, report.link_bytes))
+        recent = _Totals(*(new - old for new, old in zip(self._totals[-1], self._totals[0], strict=True)))
+        if recent.busy_seconds <= 0 or recent.link_seconds <= 0:
+            self.advice = None
+            return
+        share = min(recent.stall_seconds / recent.busy_seconds, 0.99)
+        rate = recent.link_bytes / recent.link_seconds
+        self._best_rate = max(self._best_rate, rate)
+        reason = Reason.LINK_SLOW if rate < _FAR_BELOW * self._best_rate else Reason.WAITING_FOR_WEIGHTS
+        if (
+            self.advice
+            and self.advice.reason == reason
+            and abs(share - self._advised_share) < _NOTABLE_CHANGE
+        ):
+            return
+        self._advised_share = share
+        if share < _LARGE_SHARE:
+            self.advice = None
+            return
+        message = f"In recent requests, compute waited for weights for {share:.0%} of the time."
+        if reason is Reason.LINK_SLOW:
+            message += (
+                f" The link moved {as_size(int(rate))} a second, and {as_size(int(self._best_rate))} earlier."
+            )
+            hint = _for_slow_link(report, _gain(min(share, 1 - rate / self._best_rate)))
+        else:
+            hint = self._for_waiting(report, share, queued)
+        self.advice = Finding(reason=reason.value, message=message, hint=hint)
+
+    def _for_waiting(self, report: Report, share: float, queued: bool) -> str:
+        spec, gain = self._spec, _gain(share)
+        streamed = [part for part in report.components if part.role == "dit" and part.placement == "streamed"]
+        dit = max(streamed, key=_offloaded_bytes, default=None)
+        if any(map(_is_staged, report.components)):
+            setting = (
+                "a higher resources.limits.memory" if resolve(spec).pin_memory else "offload.pinMemory: true"
+            )
+            return f"Weights are staged. Pin them with {setting}, to make requests up to {gain}."
+        if not dit or not _offloaded_bytes(dit):
+            return f"With more device memory for offload.mode: auto to fill, requests could be up to {gain}."
+        memory = as_size(math.ceil(share * _offloaded_bytes(dit)))
+        if not spec.measures_memory:
+            count = dit.resident_blocks + math.ceil(share * (dit.blocks - dit.resident_blocks))
+            hint = (
+                f"offload.layerOptions.dit.residentLayers: {count} would make requests about {gain}, "
+                f"for {memory} "
+                "more of device memory. offload.mode: auto keeps as many blocks as fit."
+            )
+        else:
+            place = "A device" if spec.accelerator.memory_budget is None else "An accelerator.memoryBudget"
+            hint = f"{place} that is {memory} larger would make requests about {gain}."
+            if spec.quantization == "none" and not spec.parallel.sharded:
+                hint += (
+                    " quantization: int8 changes images slightly, and could make them "
+                    f"{_gain(min(share, 0.5))}."
+                )
+        if queued and spec.parallel.tensor_parallel_size == 1 and not resolve(spec).allgather:
+            lanes = min(math.ceil(spec.serving.max_concurrent_requests / (1 - share)), _MOST_CONCURRENT)
+            hint += (
+                f" Requests are queuing, and serving.maxConcurrentRequests: {lanes} would share the copies."
+            )
+        return hint
+
+
+def _for_slow_link(report: Report, gain: str) -> str:
+    if any(map(_is_staged, report.components)):
+        cause = (
+            "Staged weights may have left the page cache. Pin them with offload.pinMemory and enough memory."
+        )
+    else:
+        cause = (
+            "Other pods may be using PCIe or the host's memory. Keep them apart with an affinity in "
+            "podTemplate."
+        )
+    return f"{cause} At the earlier rate, requests would be about {gain}."
+
+
+def _gain(share_saved: float) -> str:
+    return f"{1 / (1 - share_saved):.1f} times as fast"
+
+
+def _offloaded_bytes(part: ComponentReport) -> int:
+    return part.weight_bytes - part.non_block_bytes - part.resident_bytes
+
+
+def _is_staged(part: ComponentReport) -> bool:
+    return part.placement in ("streamed", "turns") and 2 * part.pinned_bytes < _offloaded_bytes(part)

@@ -1,0 +1,53 @@
+"""What a worker's pod needs from its node. The operator requests this where the user has set nothing."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from diffusion_api import uri
+from diffusion_api.fields import quantity
+from diffusion_api.report import PodNeeds
+from diffusion_api.spec import Model, WorkerSpec
+from diffusion_worker.loader import signature
+from diffusion_worker.loader.pipeline_info import PipelineInfo
+from diffusion_worker.planner.host_estimate import HostEstimate
+from diffusion_worker.planner.memory_plan import MemoryPlan
+from diffusion_worker.sources.model_files import ModelFiles
+
+SCRATCH_BYTES = 2**30  # For logs, uploads and compiled graphs.
+
+
+def pod_needs(plans: Sequence[MemoryPlan], info: PipelineInfo, files: ModelFiles) -> PodNeeds:
+    """Enough for any of these plans, since the pod's device is not known before it is scheduled."""
+    spec = plans[0].spec
+    download, jobs = download_bytes(spec.model, files), spec.serving.job_store
+    keeps_videos = "num_frames" in signature.parameters(info.pipeline) and not jobs.uri
+    unpinned = (replace(plan, spec=_unpinned(plan.spec)) for plan in plans)
+    return PodNeeds(
+        memory_bytes=max(HostEstimate.of(plan).request_bytes for plan in plans),
+        unpinned_memory_bytes=max(HostEstimate.of(plan).request_bytes for plan in unpinned),
+        shared_memory_bytes=spec.parallel.shared_bytes,
+        disk_bytes=download + SCRATCH_BYTES + (int(quantity(jobs.max_size)) if keeps_videos else 0),
+        download_bytes=download,
+    )
+
+
+def download_bytes(model: Model, files: ModelFiles) -> int:
+    """The size of those parts of the model that a worker downloads to the node's disk."""
+    if model.cache_claim_name:
+        return 0
+    lora_uris = {lora.name: lora.uri for lora in model.loras}
+    parts = [
+        (model.config_uri or model.uri, files.root),
+        *([(model.uri, files.checkpoint.path)] if files.checkpoint else []),
+        *((model.components[name].uri, found.path) for name, found in files.components.items()),
+        *((lora_uris[lora.name], lora.path) for lora in files.loras),
+    ]
+    places = [path for text, path in parts if text and uri.parse(text).is_downloaded]
+    downloaded = {path for place in places for path in (place, *place.rglob("*")) if path.is_file()}
+    return sum(path.stat().st_size for path in downloaded)
+
+
+def _unpinned(spec: WorkerSpec) -> WorkerSpec:
+    offload = spec.offload and spec.offload.model_copy(update={"pin_memory": False})
+    legacy = spec.legacy_offload.model_copy(update={"pin_cpu_memory": False})
+    return spec.model_copy(update={"offload": offload, "legacy_offload": legacy})
