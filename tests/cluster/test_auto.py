@@ -1,7 +1,5 @@
 """A model's URI and `mode: auto` are enough, on devices of any size."""
 
-import json
-
 import httpx
 
 from diffusion_api.fields import quantity
@@ -9,35 +7,49 @@ from diffusion_operator.deployment.kinds import RESOURCE
 from tests.specs import resource
 from tests.support import BIN, pixels_of
 
-SIZES = {"large": "1Gi", "medium": "SIZE2", "small": "SIZE3"}
+
+def apply(space, name, device_memory):
+    spec = {"model": {"uri": "pvc://models/toy-flux"}, "offload": {"mode": "auto"}}
+    spec["accelerator"] = {"type": "emulated", "deviceMemory": device_memory}
+    space.api.post(RESOURCE.path(space.name), json=resource(name, spec)).raise_for_status()
+
+
+def assert_within_requests(space, name):
+    (pod,) = space.workers(name).values()
+    requested = pod["spec"]["containers"][0]["resources"]["requests"]
+    assert set(requested) == {"memory", "ephemeral-storage"}
+    peak = "cat /sys/fs/cgroup/memory.peak || cat /sys/fs/cgroup/memory/memory.max_usage_in_bytes"
+    command = ["kubectl", "-n", space.name, "exec", pod["metadata"]["name"], "--", "sh", "-c"]
+    memory, disk = space.cluster.run(*command, f"{peak}; du -sb /tmp | cut -f1").stdout.split()
+    assert 0 < int(memory) <= quantity(requested["memory"])
+    assert int(disk) <= quantity(requested["ephemeral-storage"])
 
 
 def test_one_manifest_gives_one_image_by_three_choices_in_pods_that_stay_within_their_requests(space):
-    for name, size in SIZES.items():
-        spec = {"model": {"uri": "pvc://models/toy-flux"}, "offload": {"mode": "auto"}}
-        spec["accelerator"] = {"type": "emulated", "deviceMemory": size}
-        space.api.post(RESOURCE.path(space.name), json=resource(name, spec)).raise_for_status()
+    apply(space, "large", "1Gi")
+    space.wait("large")
+    report = httpx.get(f"{space.url('large')}/status", trust_env=False).json()
+    activations = report["budget"]["activationBytes"]
+    weights = sum(component["weightBytes"] for component in report["components"])
+    apply(space, "medium", activations + weights - 1)
+    apply(space, "small", activations + weights // 2)
 
     images, choices = [], []
-    for name in SIZES:
+    for name in ("large", "medium", "small"):
         status = space.wait(name)
         assert (status["fallbackReasons"], status["resources"][0]["source"]) == ([], "preflight")
         choices.append(status["workers"][0]["choice"])
-        request = {"prompt": "a red circle", "seed": 1, "num_inference_steps": 4}
+        request = {"prompt": "a red circle", "seed": 1, "size": "64x64", "num_inference_steps": 4}
         reply = httpx.post(
             f"{space.url(name)}/v1/images/generations", json=request, trust_env=False, timeout=120
         )
         images.append(pixels_of(reply.raise_for_status().json()["data"][0]["b64_json"]))
+        assert_within_requests(space, name)
 
-        (pod,) = space.workers(name).values()
-        requested = pod["spec"]["containers"][0]["resources"]["requests"]
-        assert set(requested) == {"memory", "ephemeral-storage"}
-        peak = "cat /sys/fs/cgroup/memory.peak || cat /sys/fs/cgroup/memory/memory.max_usage_in_bytes"
-        command = ["kubectl", "-n", space.name, "exec", pod["metadata"]["name"], "--", "sh", "-c"]
-        memory, disk = space.cluster.run(*command, f"{peak}; du -sb /tmp | cut -f1").stdout.split()
-        assert 0 < int(memory) <= quantity(requested["memory"])
-        assert int(disk) <= quantity(requested["ephemeral-storage"])
-
-    assert len({choice.partition(":")[0] for choice in choices}) == 3, json.dumps(choices)
+    assert [choice.partition(":")[0] for choice in choices] == [
+        "Chose no offload",
+        "Chose streaming only the text encoders",
+        "Chose module mode",
+    ]
     assert all((image == images[0]).all() for image in images)
     assert choices[-1] in space.cluster.run(BIN / "diffusionctl", "status", "small", "-n", space.name).stdout

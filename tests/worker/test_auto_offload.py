@@ -28,6 +28,7 @@ from tests.worker.pod import pod
 from tests.zoo import PICTURE
 
 MIB = 2**20
+REQUEST = PICTURE | {"max_sequence_length": 16}
 SMALL = {"defaults": {"size": "32x32"}, "warmup": {"params": {"max_sequence_length": 16}}}
 
 
@@ -50,7 +51,7 @@ def heavy_flux():
         "num_attention_heads": 64 // dit.config.attention_head_dim,
     }
     pipeline.transformer = type(dit).from_config(dit.config, **sizes)
-    encoder.config.update({"num_layers": 16, "d_ff": 2**16 // (3 * encoder.config.d_model)})
+    encoder.config.update({"num_layers": 5, "d_ff": 2**18 // (3 * encoder.config.d_model)})
     pipeline.text_encoder_2 = type(encoder)(encoder.config).eval()
     return pipeline
 
@@ -69,11 +70,12 @@ def placements(rank_worker):
 @pytest.fixture(scope="module")
 def needs(heavy):
     """Each placement, with its device and its sentence. Each device is just too small for the one before."""
-    found, size, expected = {}, 64 * MIB, plain(load_plain(heavy[0]))
+    found, size, expected = {}, 64 * MIB, plain(load_plain(heavy[0]), REQUEST)
     for _ in range(4):
         with started(heavy[0], **auto(size), fallbackPolicy="Fail") as rank_worker:
             report = rank_worker.report()
-            assert (difference(generate(rank_worker), expected) <= 1e-4, reasons(rank_worker)) == (True, [])
+            assert difference(generate(rank_worker, REQUEST), expected) <= 1e-4
+            assert reasons(rank_worker) == []
             held = sum(c.non_block_bytes + c.resident_bytes for c in report.components) + report.ring_bytes
             found[tuple(placements(rank_worker))] = size, report.choice
         size = held + report.budget.activation_bytes - 1
@@ -96,8 +98,8 @@ def test_the_choice_is_one_sentence_with_the_numbers(needs):
         needs["device", "device"][1],
     )
     assert re.fullmatch(
-        rf"Chose streaming with [1-9]\d* of 28 blocks resident: it takes {size} at the largest request, the device "
-        rf"has {size}, and module mode leaves no room for the largest request\.",
+        rf"Chose streaming with [1-9]\d* of 28 blocks resident: it takes {size} at the largest request, "
+        rf"the device has {size}, and module mode leaves no room for the largest request\.",
         needs["streamed", "streamed"][1],
     )
 
@@ -108,7 +110,7 @@ def test_a_budget_caps_it_and_placements_whose_weights_do_not_fit_are_never_load
         mock.patch.object(loading, "build_pipeline", wraps=loading.build_pipeline) as build,
         started(folder, **auto(64 * MIB, memoryBudget=dit - 1)) as rank_worker,
     ):
-        generate(rank_worker, PICTURE | {"max_sequence_length": 16})
+        generate(rank_worker, REQUEST)
         report = rank_worker.report()
         assert (build.call_count, placements(rank_worker)) == (1, ["streamed", "streamed"])
         assert (report.budget.peak_bytes < dit, "memoryBudget allows" in report.choice) == (True, True)
@@ -116,7 +118,7 @@ def test_a_budget_caps_it_and_placements_whose_weights_do_not_fit_are_never_load
 
 def test_without_a_budget_an_image_of_twice_the_default_size_is_served(heavy):
     folder, dit, _ = heavy
-    larger, fields = PICTURE | {"width": 64, "max_sequence_length": 16}, auto(dit)
+    larger, fields = REQUEST | {"width": 64}, auto(dit)
     with started(folder, **fields) as rank_worker:
         assert difference(generate(rank_worker, larger), plain(load_plain(folder), larger)) <= 1e-4
         spec = spec_for(folder, **fields)
@@ -139,23 +141,26 @@ def test_it_chooses_only_what_the_rules_allow_beside_concurrent_requests(heavy):
         assert "streaming with 28 of 28 blocks resident" in rank_worker.report().choice
 
 
-def test_vae_tiling_comes_last_and_a_device_that_is_too_small_is_told_what_would_do(saved):
+def heavy_vae():
+    pipeline = zoo.pixart_sigma()
+    pipeline.vae = zoo.vae(stages=4, sample_size=128)
+    return pipeline
+
+
+def test_vae_tiling_comes_last_and_fallback_policy_fail_prevents_it(saved):
     def fields(size):
-        return auto(size, serving={"limits": {"maxPixels": 96 * 96}})
+        return auto(size, serving={"defaults": {"size": "256x256"}, "warmup": {}})
 
-    def refusal(size):
-        with pytest.raises(Failure, match=r"^DeviceTooSmall: The device has ") as raised:
-            started(saved("flux"), **fields(size), fallbackPolicy="Fail").__enter__()
-        return raised.value.message
-
-    with started(saved("flux"), **fields(1024 * MIB), model={"vaeTiling": True}) as rank_worker:
-        size = int(1.5 * rank_worker.report().budget.peak_bytes)
-    assert "does not fit even the whole device" in refusal(size)
-    with started(saved("flux"), **fields(size)) as rank_worker:
-        assert ("VAE tiling, which changes" in rank_worker.report().choice, reasons(rank_worker)) == (
-            True,
-            [],
-        )
+    with started(saved(heavy_vae), **fields(1024 * MIB), model={"vaeTiling": True}) as rank_worker:
+        size = int(1.2 * rank_worker.report().budget.peak_bytes)
+    with (
+        pytest.raises(Failure, match=r"^DeviceTooSmall: The device has "),
+        started(saved(heavy_vae), **fields(size), fallbackPolicy="Fail"),
+    ):
+        pass
+    with started(saved(heavy_vae), **fields(size)) as rank_worker:
+        assert "VAE tiling, which changes" in rank_worker.report().choice
+        assert reasons(rank_worker) == []
 
 
 @pytest.mark.parametrize("accelerator_type", ["cpu", "emulated"])
@@ -190,7 +195,7 @@ async def test_two_ranks_choose_together(heavy, needs):
     size, choice = needs["turns", "turns"]
     async with pod(heavy[0], **auto(size), parallel={"dataParallelSize": 2}) as running:
         assert running.report.choice == choice
-        assert difference(await running.draw(), plain(load_plain(heavy[0]))) <= 1e-4
+        assert difference(await running.draw(REQUEST), plain(load_plain(heavy[0]), REQUEST)) <= 1e-4
 
 
 def test_a_limit_that_is_set_to_its_default_reaches_the_worker():

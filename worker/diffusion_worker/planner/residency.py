@@ -127,6 +127,8 @@ def _filled(plan: MemoryPlan, dits: Sequence[str], device_bytes: int, timings: T
     if not dits or not timings or not any(dit.offloaded_blocks for dit in streamed_dits(plan)):
         return plan
     rates = rates_near(timings.link_rate)
+    # When every lane is busy, a block runs that many times for each copy, as if PCIe were that much faster.
+    rates[timings.link_rate * plan.spec.serving.max_concurrent_requests] = 1.0
     return _improved(plan, timings.block_seconds, rates, device_bytes, timings.least_slots, False)
 
 
