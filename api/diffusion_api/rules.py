@@ -46,6 +46,14 @@ def _has(path: str) -> str:
     return f"self.?{path.replace('.', '.?')}.hasValue()"
 
 
+def _selects(component: str) -> str:
+    """CEL for whether an `offload` that is set covers a component.
+
+    It avoids `orValue`, because the API server cannot bound the cost of a search in that list.
+    """
+    return f"(!has(self.offload.components) || '{component}' in self.offload.components)"
+
+
 def _option(component: str, name: str, default: str) -> str:
     return _get(f"offload.layerOptions.{component}.{name}", default)
 
@@ -77,7 +85,8 @@ _HSDP = _get("parallel.useHsdp", "false")
 _CACHED = _get("cache.backend", _NONE) + " != 'none'"
 _CONCURRENCY = "serving.maxConcurrentRequests"
 _CONCURRENT = _get(_CONCURRENCY, "1") + " > 1"
-_MODE, _COMPONENTS = _get("offload.mode", _EMPTY), _get("offload.components", "['dit', 'text_encoder']")
+_MODE = _get("offload.mode", _EMPTY)
+_SELECTS_DIT, _SELECTS_ENCODER = _selects("dit"), _selects("text_encoder")
 _TYPE = _get("accelerator.type", "'cuda'")
 _DIT_OPTIONS, _ENCODER_OPTIONS = _has("offload.layerOptions.dit"), _has("offload.layerOptions.text_encoder")
 
@@ -249,8 +258,7 @@ RULES = (
     Rule(
         Reason.LAYER_OPTIONS_FOR_UNSELECTED_COMPONENT,
         "offload.layerOptions",
-        f"({_DIT_OPTIONS} && !('dit' in {_COMPONENTS})) || "
-        f"({_ENCODER_OPTIONS} && !('text_encoder' in {_COMPONENTS}))",
+        f"({_DIT_OPTIONS} && !{_SELECTS_DIT}) || ({_ENCODER_OPTIONS} && !{_SELECTS_ENCODER})",
         lambda spec, policy: any(name not in policy.components for name in _options(spec).given()),
     ),
     Rule(
@@ -283,7 +291,7 @@ RULES = (
         Reason.HSDP_CONFLICT,
         "parallel.useHsdp",
         f"{_HSDP} && {_DATA_PARALLEL} && ({_QUANTISED} || (has(self.offload) ? self.offload.mode == 'module' "
-        f"&& 'dit' in {_COMPONENTS} : {_LEGACY_STRATEGY} == 'module'))",
+        f"&& {_SELECTS_DIT} : {_LEGACY_STRATEGY} == 'module'))",
         lambda spec, policy: (
             spec.parallel.sharded
             and (
@@ -329,8 +337,8 @@ RULES = (
     Rule(
         Reason.CONCURRENCY_NEEDS_STREAMING,
         _CONCURRENCY,
-        f"{_CONCURRENT} && !(has(self.offload) ? self.offload.mode != 'module' && 'dit' in "
-        f"{_COMPONENTS} : {_LEGACY_STRATEGY} in ['layer', 'distributed'])",
+        f"{_CONCURRENT} && !(has(self.offload) ? self.offload.mode != 'module' && "
+        f"{_SELECTS_DIT} : {_LEGACY_STRATEGY} in ['layer', 'distributed'])",
         lambda spec, policy: spec.serving.max_concurrent_requests > 1 and not _streams_the_dit(policy),
     ),
     Rule(

@@ -871,9 +871,9 @@ spec:
               message: 'InvalidField: spec.offload.components is required. Add it, as in [dit, text_encoder], or
                 use mode: auto.'
               fieldPath: .offload.components
-            - rule: '!((self.?offload.?layerOptions.?dit.hasValue() && !(''dit'' in self.?offload.?components.orValue([''dit'',
-                ''text_encoder'']))) || (self.?offload.?layerOptions.?text_encoder.hasValue() && !(''text_encoder''
-                in self.?offload.?components.orValue([''dit'', ''text_encoder'']))))'
+            - rule: '!((self.?offload.?layerOptions.?dit.hasValue() && !(!has(self.offload.components) || ''dit''
+                in self.offload.components)) || (self.?offload.?layerOptions.?text_encoder.hasValue() && !(!has(self.offload.components)
+                || ''text_encoder'' in self.offload.components)))'
               message: 'LayerOptionsForUnselectedComponent: offload.layerOptions names a component that is not in
                 offload.components. Add the component to components, or remove its options.'
               fieldPath: .offload.layerOptions
@@ -907,7 +907,7 @@ spec:
               fieldPath: .cache.backend
             - rule: '!(self.?parallel.?useHsdp.orValue(false) && self.?parallel.?dataParallelSize.orValue(1) > 1
                 && (self.?quantization.orValue(''none'') != ''none'' || (has(self.offload) ? self.offload.mode ==
-                ''module'' && ''dit'' in self.?offload.?components.orValue([''dit'', ''text_encoder'']) : (self.?legacyOffload.?enableDistributedLayerwiseOffload.orValue(false)
+                ''module'' && (!has(self.offload.components) || ''dit'' in self.offload.components) : (self.?legacyOffload.?enableDistributedLayerwiseOffload.orValue(false)
                 ? ''distributed'' : self.?legacyOffload.?enableLayerwiseOffload.orValue(false) ? ''layer'' : self.?legacyOffload.?enableCpuOffload.orValue(false)
                 ? ''module'' : ''none'') == ''module'')))'
               message: 'HsdpConflict: parallel.useHsdp cannot be used with quantization or with module offload of
@@ -935,7 +935,7 @@ spec:
                 or compile: false.'
               fieldPath: .compile
             - rule: '!(self.?serving.?maxConcurrentRequests.orValue(1) > 1 && !(has(self.offload) ? self.offload.mode
-                != ''module'' && ''dit'' in self.?offload.?components.orValue([''dit'', ''text_encoder'']) : (self.?legacyOffload.?enableDistributedLayerwiseOffload.orValue(false)
+                != ''module'' && (!has(self.offload.components) || ''dit'' in self.offload.components) : (self.?legacyOffload.?enableDistributedLayerwiseOffload.orValue(false)
                 ? ''distributed'' : self.?legacyOffload.?enableLayerwiseOffload.orValue(false) ? ''layer'' : self.?legacyOffload.?enableCpuOffload.orValue(false)
                 ? ''module'' : ''none'') in [''layer'', ''distributed'']))'
               message: 'ConcurrencyNeedsStreaming: serving.maxConcurrentRequests above 1 lets requests share the
