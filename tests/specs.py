@@ -164,6 +164,11 @@ FURTHER_CASES = [
         for reason, request in (("InvalidField", "1.1G"), (None, 2**30), (None, "512m"))
     ),
     _case(None, resources={"requests": {"memory": "1Gi"}, "limits": {"memory": "512m"}}, podTemplate={}),
+    _case("ScaleToZeroNeedsGateway", autoscaling={"minReplicas": 0}),
+    _case("ScaleToZeroNeedsGateway", autoscaling={"minReplicas": 0}, gateway={"expose": False}),
+    _case(None, autoscaling={"minReplicas": 0}, gateway={"expose": True}),
+    _case(None, autoscaling={"minReplicas": 3}),
+    _case("InvalidField", autoscaling={"minReplicas": 3, "maxReplicas": 2}),
     _case("InvalidField", accelerator={"linkRate": "1G"}),
     _case(None, accelerator={"type": "emulated", "linkRate": "1G"}),
     _case(None, offload=LAYER | {"pinMemory": None}, cache=None, replicas=2.0),

@@ -11,12 +11,17 @@ from diffusion_operator.__main__ import app
 from tests.support import ROOT, tool
 
 CHART = ROOT / "charts/diffusion-operator"
+NGINX = "nginx.ingress.kubernetes.io"
+
+
+def render_all(**values):
+    command = [tool("helm"), "template", CHART, "--values=-"]
+    done = subprocess.run(command, input=json.dumps(values), capture_output=True, text=True, check=True)
+    return list(filter(None, yaml.safe_load_all(done.stdout)))
 
 
 def render(kind, **values):
-    command = [tool("helm"), "template", CHART, "--values=-"]
-    done = subprocess.run(command, input=json.dumps(values), capture_output=True, text=True, check=True)
-    return next(found for found in yaml.safe_load_all(done.stdout) if found and found["kind"] == kind)
+    return next(found for found in render_all(**values) if found["kind"] == kind)
 
 
 def rules(**thresholds):
@@ -59,6 +64,63 @@ def test_a_wrong_value_is_refused(values):
         render("Deployment", **values)
 
 
+def test_no_role_reads_secrets_and_the_gateway_writes_only_its_config_map():
+    roles = [found for found in render_all(gateway={"enabled": True}) if "rules" in found]
+    assert not any("secrets" in rule["resources"] for role in roles for rule in role["rules"])
+    granted = [rule for role in roles if "gateway" in role["metadata"]["name"] for rule in role["rules"]]
+    (writing,) = (rule for rule in granted if set(rule["verbs"]) - {"list", "watch"})
+    assert writing["resourceNames"] == [render("ConfigMap")["metadata"]["name"]]
+
+
+def test_the_routes_from_outside_allow_a_long_request_and_lead_only_to_v1():
+    ingress = {"enabled": True, "host": "a.example", "annotations": {f"{NGINX}/proxy-body-size": "1g"}}
+    route = {"enabled": True, "parentRefs": [{"name": "public"}]}
+    values = {"enabled": True, "timeoutSeconds": 4000, "ingress": ingress, "httpRoute": route}
+    found = {each["kind"]: each for each in render_all(gateway=values)}
+    annotations, (rule,) = found["Ingress"]["metadata"]["annotations"], found["HTTPRoute"]["spec"]["rules"]
+    assert (annotations[f"{NGINX}/proxy-read-timeout"], annotations[f"{NGINX}/proxy-body-size"]) == (
+        "4000",
+        "1g",
+    )
+    (path,) = found["Ingress"]["spec"]["rules"][0]["http"]["paths"]
+    assert (path["path"], rule["matches"][0]["path"]["value"], rule["timeouts"]) == (
+        "/v1",
+        "/v1",
+        {"request": "4000s"},
+    )
+    assert (
+        path["backend"]["service"]["name"]
+        == rule["backendRefs"][0]["name"]
+        == found["Service"]["metadata"]["name"]
+    )
+
+
+@pytest.mark.parametrize(
+    "gateway",
+    [
+        {"ingress": {"enabled": True, "host": "a"}},
+        {"enabled": True, "ingress": {"enabled": True}},
+        {"enabled": True, "httpRoute": {"enabled": True}},
+    ],
+)
+def test_a_route_that_could_not_work_is_refused(gateway):
+    with pytest.raises(subprocess.CalledProcessError):
+        render_all(gateway=gateway)
+
+
+def test_the_workers_network_policy_admits_the_operators_and_the_gateways_pods():
+    extra = {"namespaceSelector": {"matchLabels": {"a": "b"}}}
+    policy = {"workers": {"namespaces": ["models"], "from": [extra]}}
+    found = render_all(gateway={"enabled": True}, networkPolicy=policy)
+    (made,) = (each for each in found if each["kind"] == "NetworkPolicy")
+    ours, _, last = made["spec"]["ingress"][0]["from"]
+    pods = [each["spec"]["template"]["metadata"]["labels"] for each in found if each["kind"] == "Deployment"]
+    (names,) = ours["podSelector"]["matchExpressions"]
+    assert sorted(names["values"]) == sorted(labels[names["key"]] for labels in pods)
+    assert all(ours["podSelector"]["matchLabels"].items() <= labels.items() for labels in pods)
+    assert (made["metadata"]["namespace"], last) == ("models", extra)
+
+
 def test_the_default_thresholds_are_those_of_the_rule_file():
     assert rules() == yaml.safe_load((CHART / "files/alerts.yaml").read_text())
 
@@ -72,6 +134,12 @@ def one_request_in_ten(code):
     return good | worker_series("requests_total", "0+1x20", f',code="{code}"')
 
 
+def at_the_gateway(series):
+    return {
+        name.replace("_worker_", "_gateway_").replace("deployment=", "name="): v for name, v in series.items()
+    }
+
+
 NO_WORKER = 'diffusion_operator_condition{namespace="a",name="b",type="Available",reason="NoWorkerReady"}'
 RESTARTS = 'diffusion_operator_worker_restarts_total{namespace="a",name="b",worker="c"}'
 SLOW_QUEUE = worker_series("queue_wait_seconds_sum", "0+90x20") | worker_series(
@@ -83,21 +151,30 @@ SLOW_QUEUE = worker_series("queue_wait_seconds_sum", "0+90x20") | worker_series(
 @pytest.mark.parametrize(
     ("alert", "series", "higher"),
     [
-        ("Unavailable", {NO_WORKER: "0x20"}, {"noWorkerMinutes": 15}),
-        ("Errors", one_request_in_ten(500), {"errorRatio": 0.2}),
-        ("Saturated", one_request_in_ten(429), {"rejectedRatio": 0.2}),
-        ("QueueSlow", SLOW_QUEUE, {"queueWaitSeconds": 120}),
-        ("Restarting", {RESTARTS: "7 7 8 8 9x10"}, {"restartsPerHour": 3}),
+        ("DeploymentUnavailable", {NO_WORKER: "0x20"}, {"noWorkerMinutes": 15}),
+        ("DeploymentErrors", one_request_in_ten(500), {"errorRatio": 0.2}),
+        ("DeploymentSaturated", one_request_in_ten(429), {"rejectedRatio": 0.2}),
+        ("DeploymentQueueSlow", SLOW_QUEUE, {"queueWaitSeconds": 120}),
+        ("DeploymentRestarting", {RESTARTS: "7 7 8 8 9x10"}, {"restartsPerHour": 3}),
+        ("GatewayErrors", at_the_gateway(one_request_in_ten(502)), {"errorRatio": 0.2}),
+        ("GatewayQueueFull", at_the_gateway(one_request_in_ten(429)), {"rejectedRatio": 0.2}),
+        ("GatewayQueueSlow", at_the_gateway(SLOW_QUEUE), {"queueWaitSeconds": 120}),
     ],
 )
 def test_an_alert_fires_alone_and_not_below_its_threshold(alert, series, higher, raised, tmp_path):
     (tmp_path / "rules.json").write_text(json.dumps(rules(**higher) if raised else rules()))
-    firing = [] if raised else [{"labels": f'{{alertname="DiffusionDeployment{alert}"}}', "value": 1}]
+    firing = [] if raised else [{"labels": f'{{alertname="Diffusion{alert}"}}', "value": 1}]
     query = 'count by (alertname) (ALERTS{alertstate="firing", namespace="a"})'
     case = {
         "interval": "1m",
         "input_series": [{"series": name, "values": values} for name, values in series.items()],
-        "promql_expr_test": [{"expr": query, "eval_time": "8m", "exp_samples": firing}],
+        "promql_expr_test": [
+            {
+                "expr": query,
+                "eval_time": "18m" if alert == "GatewayQueueSlow" else "8m",
+                "exp_samples": firing,
+            }
+        ],
     }
     (tmp_path / "test.json").write_text(json.dumps({"rule_files": ["rules.json"], "tests": [case]}))
     subprocess.run([tool("promtool"), "test", "rules", tmp_path / "test.json"], check=True)

@@ -34,7 +34,7 @@ def context(**values: object) -> Iterator[None]:
 
 
 def configure(package: str, level: LogLevel, log_format: LogFormat, **always: object) -> None:
-    """Log `package` from this level up, and other libraries from warnings up.
+    """Log `package` and the shared code from this level up, and other libraries from warnings up.
 
     Every line also gets `always`. In JSON, the log also takes in uncaught exceptions, and the lines that
     libraries would print through handlers of their own.
@@ -43,13 +43,14 @@ def configure(package: str, level: LogLevel, log_format: LogFormat, **always: ob
     handler.setFormatter(_JsonFormatter(always) if log_format == "json" else _TextFormatter(always))
     number = logging.getLevelNamesMapping()[level.upper()]
     logging.basicConfig(level=max(number, logging.WARNING), handlers=[handler], force=True)
-    logging.getLogger(package).setLevel(number)
+    packages = (package, "diffusion_api")
+    for name in packages:
+        logging.getLogger(name).setLevel(number)
     logging.captureWarnings(True)
     if log_format == "json":
         # A library's logger may let everything through, and have left the choice to its handler.
-        ours = logging.Filter(package)
         handler.addFilter(
-            lambda record: record.levelno >= max(number, logging.WARNING) or ours.filter(record)
+            lambda record: record.levelno >= max(number, logging.WARNING) or record.name.startswith(packages)
         )
         logging.setLogRecordFactory(_record_for_root_handler)
         sys.excepthook = _log_uncaught

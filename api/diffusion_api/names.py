@@ -16,5 +16,6 @@ LOG_FORMAT_VARIABLE = "DIFFUSION_LOG_FORMAT"
 SIBLINGS_VARIABLE = "DIFFUSION_SIBLINGS"
 JOBS_DIR_VARIABLE = "DIFFUSION_JOBS_DIR"
 COLLECTION_SECONDS = 60  # How long after a video job has ended its client can still keep an ending pod alive.
+KEY_CHECKER = "diffusion-key-checker"  # The app.kubernetes.io/name of its pods.
 CLAIMS_DIR = "/mnt/claims"
 TERMINATION_LOG = "/dev/termination-log"

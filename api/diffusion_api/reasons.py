@@ -132,6 +132,12 @@ class Reason(StrEnum):
         "ranks, or beside compile with first_block or cache_dit.",
         "Remove the setting that the message names, or use tensorParallelSize: 1.",
     )
+    SCALE_TO_ZERO_NEEDS_GATEWAY = (
+        "ScaleToZeroNeedsGateway",
+        Kind.REFUSAL,
+        "autoscaling.minReplicas is 0 and gateway.expose is not set, so no request could wake the model.",
+        "Set gateway.expose: true, or minReplicas: 1.",
+    )
     FALLBACK_CERTAIN = (
         "FallbackCertain",
         Kind.REFUSAL,
@@ -637,6 +643,13 @@ class Reason(StrEnum):
         "A worker's report could not be read, so it is not known whether it fell back.",
         "Let the operator reach the pods on port 8000.",
     )
+    KEY_CHECKER_NOT_READY = (
+        "KeyCheckerNotReady",
+        Kind.TRANSIENT,
+        "No worker runs and the key checker's pod is not ready, so the gateway cannot check API keys.",
+        "Run kubectl describe pods -l app.kubernetes.io/name=diffusion-key-checker. The pod needs the API "
+        "key's Secret and the operator's image.",
+    )
     NO_WORKER_READY = ("NoWorkerReady", Kind.TRANSIENT, "No worker serves.")
 
     WAITING_FOR_WEIGHTS = (
@@ -653,6 +666,11 @@ class Reason(StrEnum):
     ROLLED_OUT = ("RolledOut", Kind.STATE, "Every wanted worker is ready on this generation.")
     SERVING = ("Serving", Kind.STATE, "At least one worker serves.")
     SCALED_TO_ZERO = ("ScaledToZero", Kind.STATE, "replicas is 0.")
+    IDLE = (
+        "Idle",
+        Kind.STATE,
+        "No worker runs, because the model is not in use. The next request to the gateway starts one.",
+    )
     AS_REQUESTED = ("AsRequested", Kind.STATE, "No worker fell back.")
     NOT_STALLED = ("NotStalled", Kind.STATE, "Nothing is known to need a person.")
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from diffusion_api import resource_checks, uri
 from diffusion_api.policy import Policy, legacy_strategy
 from diffusion_api.reasons import Reason
-from diffusion_api.spec import LayerOptions, LegacyOffload, Model, Spec, WorkerSpec
+from diffusion_api.spec import Autoscaling, LayerOptions, LegacyOffload, Model, Spec, WorkerSpec
 
 NAME_PATTERN = "[a-z]([-a-z0-9]{0,61}[a-z0-9])?"
 NAME_MESSAGE = f"{Reason.INVALID_NAME}: {Reason.INVALID_NAME.meaning} {Reason.INVALID_NAME.hint}"
@@ -106,6 +106,10 @@ def changed_legacy_options(spec: WorkerSpec) -> list[str]:
 
 def _options(spec: WorkerSpec) -> LayerOptions:
     return spec.offload.layer_options if spec.offload else LayerOptions()
+
+
+def _scaling(spec: Spec) -> Autoscaling:
+    return spec.autoscaling or Autoscaling()
 
 
 def _ranks_skip_blocks(spec: WorkerSpec) -> bool:
@@ -209,6 +213,7 @@ def _request_rule(name: str) -> Rule:
     )
 
 
+_MIN_REPLICAS = _get("autoscaling.minReplicas", "1")
 _MEMORY_LIMIT = "resources.limits.memory"
 _JOBS_URI, _JOBS_SECRET = "serving.jobStore.uri", "serving.jobStore.credentialsSecretRef"
 _COMPONENT = "self.model.components[k]"
@@ -465,6 +470,21 @@ RULES = (
             isinstance(spec, Spec) and not (spec.rollout.max_surge or spec.rollout.max_unavailable)
         ),
         "rollout.maxUnavailable and rollout.maxSurge are both 0, so no pod could be replaced. Raise one.",
+    ),
+    Rule(
+        Reason.SCALE_TO_ZERO_NEEDS_GATEWAY,
+        "autoscaling.minReplicas",
+        f"{_MIN_REPLICAS} == 0 && !{_get('gateway.expose', 'false')}",
+        lambda spec, _: (
+            isinstance(spec, Spec) and _scaling(spec).min_replicas == 0 and not spec.gateway.expose
+        ),
+    ),
+    Rule(
+        Reason.INVALID_FIELD,
+        "autoscaling.maxReplicas",
+        f"{_has('autoscaling.maxReplicas')} && self.autoscaling.maxReplicas < {_MIN_REPLICAS}",
+        lambda spec, _: isinstance(spec, Spec) and _scaling(spec).most < _scaling(spec).min_replicas,
+        "autoscaling.maxReplicas is below minReplicas. Raise it, or remove it.",
     ),
     _resources_rule(
         _MEMORY_LIMIT,

@@ -582,6 +582,44 @@ class Resources(Section):
         return self.model_dump(exclude={"auto"}, exclude_none=True)
 
 
+class Gateway(Section):
+    """`spec.gateway`: how the gateway treats this resource."""
+
+    expose: bool = Field(
+        False, description="Let the gateway's clients reach this resource, as the model NAMESPACE/NAME."
+    )
+    queue_size: int = Field(
+        256, ge=1, le=4096, description="Requests that may wait at each gateway. Further ones get 429."
+    )
+
+
+class Autoscaling(Section):
+    """`spec.autoscaling`: the bounds within which the operator chooses the number of workers."""
+
+    min_replicas: int = Field(
+        1,
+        ge=0,
+        le=10_000,
+        description="The fewest workers. With 0, a request to the gateway wakes the model.",
+    )
+    max_replicas: int | None = Field(
+        None, ge=1, le=10_000, description="The most workers. Absent: minReplicas, and at least 1."
+    )
+    target_concurrency: int | None = Field(
+        None,
+        ge=1,
+        le=10_000,
+        description="Running and waiting requests for each worker. Absent: as many as a worker runs at once.",
+    )
+    idle_seconds: int = Field(
+        600, ge=1, le=604_800, description="A worker is removed once it has not been needed for this long."
+    )
+
+    @property
+    def most(self) -> int:
+        return self.max_replicas or max(1, self.min_replicas)
+
+
 class WorkerSpec(Section):
     """The part of the spec that a worker reads. `Spec` adds the fields that only the operator needs."""
 
@@ -624,6 +662,11 @@ class WorkerSpec(Section):
         return self.chooses_offload or self.accelerator.memory_budget is not None
 
     @property
+    def capacity(self) -> int:
+        """The requests that one worker runs at a time."""
+        return self.parallel.data_parallel_size * self.serving.max_concurrent_requests
+
+    @property
     def store_policy(self) -> Literal["Preferred", "Required"] | None:
         """Whether a host store is preferred or required, from `hostStore` or from the legacy option."""
         legacy = self.legacy_offload.host_weight_runtime_mode
@@ -637,7 +680,11 @@ class WorkerSpec(Section):
 class Spec(WorkerSpec):
     """What to serve, and how."""
 
-    replicas: int = Field(1, ge=0, le=10_000, description="Worker pods.")
+    replicas: int = Field(1, ge=0, le=10_000, description="Worker pods, unless autoscaling is set.")
+    autoscaling: Autoscaling | None = Field(
+        None, description="Have the operator choose the number of workers from the requests."
+    )
+    gateway: Gateway = Field(Gateway(), description="Access through the gateway.")
     rollout: Rollout = Field(Rollout(), description="How workers are started and replaced.")
     image: str | None = Field(
         None,
@@ -658,6 +705,12 @@ class Spec(WorkerSpec):
         description="A pod template (metadata and spec) that is merged into the workers', by Kubernetes' "
         "list keys. The worker's container is named worker.",
     )
+
+    @property
+    def needs_key_checker(self) -> bool:
+        """Whether the gateway may have to check a client's key while there is no worker to ask."""
+        fewest = self.autoscaling.min_replicas if self.autoscaling else self.replicas
+        return self.gateway.expose and self.serving.api_key_secret_ref is not None and fewest == 0
 
     @property
     def is_sized(self) -> bool:

@@ -86,11 +86,16 @@ class Status(Record):
     ready_replicas: int = Field(0, description="Worker pods that serve.")
     ready_generation: int | None = Field(None, description="The last generation that was Ready with workers.")
     ready_template_hash: Name | None = Field(None, description="The hash of that generation's pod template.")
-    desired_replicas: int | None = Field(None, description="Worker pods that the spec asks for.")
+    desired_replicas: int | None = Field(
+        None, description="Worker pods that the spec asks for, or that autoscaling has chosen."
+    )
     ready_summary: Name | None = Field(None, description="Ready and desired workers, such as 0/1.")
     selector: Name | None = Field(None, description="The label selector of the worker pods.")
     url: Name | None = Field(None, description="The Service's address within the cluster.")
     policy: Policy | None = Field(None, description="What the last valid spec resolves to.")
+    key_checker_ready: bool | None = Field(
+        None, description="Whether the key checker's pod is ready, for a resource that needs one."
+    )
     resources: list[PlannedResource] | None = Field(
         None, max_length=8, description="The pods' sizes, if resources.auto is in effect."
     )

@@ -78,7 +78,9 @@ def validate_spec(raw: object, schema: type[S]) -> ValidationResult[S]:
     )
     if problems:
         return ValidationResult(problems)
-    return ValidationResult((), (*_warnings(spec, policy), *_resource_warnings(spec)), spec, policy)
+    return ValidationResult(
+        (), (*_warnings(spec, policy), *_resource_warnings(spec), *_scaling_warnings(spec)), spec, policy
+    )
 
 
 def validate_resource(name: str, raw: object) -> ValidationResult[Spec]:
@@ -157,6 +159,17 @@ def _resource_warnings(spec: WorkerSpec) -> Iterator[FieldError]:
                 "is above its limit. Kubernetes refuses the pod unless podTemplate replaces one of the two."
             )
             yield suspicious("requests", name, text)
+
+
+def _scaling_warnings(spec: WorkerSpec) -> Iterator[FieldError]:
+    if not isinstance(spec, Spec):
+        return
+    if spec.autoscaling and spec.replicas != 1:  # The API server fills in 1.
+        text = "has no effect with autoscaling. Remove it, and any HPA or ScaledObject that sets it."
+        yield FieldError.at(("spec", "replicas"), text, Reason.OPTION_HAS_NO_EFFECT)
+    if "queue_size" in spec.gateway.model_fields_set and not spec.gateway.expose:
+        text = "has no effect without gateway.expose: true."
+        yield FieldError.at(("spec", "gateway", "queueSize"), text, Reason.OPTION_HAS_NO_EFFECT)
 
 
 def _unused_model_fields(model: Model) -> Iterator[tuple[str, str]]:

@@ -29,6 +29,40 @@ worker:
   # Pods with a PVC get fsGroup 65532. Set this to false on OpenShift, which assigns its own.
   setFsGroup: true
 
+# One endpoint for every resource that sets gateway.expose. It runs from the operator's image, and logs as it does.
+gateway:
+  enabled: false
+  replicas: 2
+  # A model in this namespace is called NAME, and any other NAMESPACE/NAME. Empty: the release's namespace.
+  homeNamespace: ""
+  # The disk that each replica may use for the uploads of waiting requests.
+  spoolSize: 2Gi
+  # The longest request, for the routes below and for a replica that is ending. Keep it above the highest
+  # serving.requestTimeoutSeconds, whose default is 1800.
+  timeoutSeconds: 1860
+  resources:
+    requests: {cpu: 100m, memory: 192Mi}
+    limits: {memory: 1Gi}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  priorityClassName: ""
+  podAnnotations: {}
+  # Either of these opens /v1 to the outside. Give each exposed resource an API key first.
+  ingress:
+    enabled: false
+    className: ""
+    host: ""
+    tlsSecretName: ""
+    # Keep it at or above the highest serving.limits.maxBodyBytes. This and the timeout become annotations
+    # for ingress-nginx. Another controller needs its own.
+    maxBodySize: 32m
+    annotations: {}
+  httpRoute:
+    enabled: false
+    parentRefs: []
+    hostnames: []
+
 # Watch only these, with a Role in each. Empty: the whole cluster.
 namespaces: []
 
@@ -45,6 +79,11 @@ networkPolicy:
   # Admit to the operator's pods only scrapes of their metrics, from these peers (empty: from anywhere).
   enabled: false
   metricsFrom: []
+  # In these namespaces, admit to the workers only the operator, the gateway, other workers, and the peers in
+  # `from`. Put Prometheus there, and any client that uses a resource's own Service.
+  workers:
+    namespaces: []
+    from: []
 
 monitoring:
   # The first two need the Prometheus Operator's CRDs. The dashboard is a ConfigMap for Grafana's sidecar.

@@ -4,6 +4,7 @@ A watch event puts a resource's name on a work queue, and the reconciler takes i
 imports only those below it:
 
     manager      starts the process and connects the other layers
+    gateway      a second program, diffusion-gateway, which shares the layers below
     metrics      the Prometheus metrics
     deployment   everything specific to DiffusionDeployments: the reconciler, manifests and status
     controller   generic machinery: watches, a predicate, the work queue and leader election

@@ -6,10 +6,9 @@ It serves health checks and metrics, waits to become the leader, and then watche
 import asyncio
 import logging
 import signal
-from collections.abc import Coroutine, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
-from typing import Any
 
 import aiohttp
 from aiohttp import web
@@ -18,8 +17,10 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from diffusion_api import logs
 from diffusion_api.status import Status
 from diffusion_operator.controller.leader_election import LeaderElector
+from diffusion_operator.controller.tasks import first_of
 from diffusion_operator.controller.watch import watch
 from diffusion_operator.controller.workqueue import WorkQueue
+from diffusion_operator.deployment.autoscaler import Autoscaler
 from diffusion_operator.deployment.image_upgrade import ImageUpgrader
 from diffusion_operator.deployment.kinds import OWNED_KINDS, RESOURCE
 from diffusion_operator.deployment.pods import PodReader
@@ -48,6 +49,7 @@ class Settings:
     lease: NamespacedName
     identity: str
     resync_seconds: float
+    operator_image: str  # For key checkers.
 
 
 class Manager:
@@ -60,7 +62,17 @@ class Manager:
         self._queue, self._pods = WorkQueue(), PodReader(client, http)
         self.metrics = Metrics(self._statuses, self._queue.__len__, lambda: client.writes)
         upgrader = ImageUpgrader(client, settings.worker_image, self._scopes, self._queue.add)
-        self._reconciler = Reconciler(client, self._pods, upgrader, self._statuses, settings.template)
+        demand = settings.lease._replace(name=f"{settings.lease.name}-demand")
+        self._autoscaler = Autoscaler(client, self._pods, demand, self._statuses, self._queue.add)
+        self._reconciler = Reconciler(
+            client,
+            self._pods,
+            upgrader,
+            self._statuses,
+            settings.template,
+            self._autoscaler,
+            settings.operator_image,
+        )
 
     async def start(self, stop: asyncio.Event) -> None:
         """Become the leader, then reconcile until `stop` is set. Raises LeaseLost if leadership is lost."""
@@ -70,7 +82,7 @@ class Manager:
         elector = LeaderElector(self._client, self._settings.lease, self._settings.identity)
         log.info("Waiting for the Lease %s/%s", *self._settings.lease)
         try:
-            await _first_of(stop.wait(), elector.acquire())
+            await first_of(stop.wait(), elector.acquire())
             if stop.is_set():
                 return
             log.info("Leading, as %s", self._settings.identity)
@@ -79,9 +91,8 @@ class Manager:
             watching = watch(
                 RESOURCE, OWNED_KINDS, RESOURCE_LABEL, self._settings.namespaces, self._on_event, stop
             )
-            await _first_of(
-                elector.keep_renewing(), self._resync(), self._follow_advice(), *reconcilers, watching
-            )
+            polls = (self._resync(), self._follow_advice(), self._autoscaler.run())
+            await first_of(elector.keep_renewing(), *polls, *reconcilers, watching)
         finally:
             await elector.release()
 
@@ -161,15 +172,3 @@ async def _serve(metrics: Metrics, settings: Settings) -> web.AppRunner:
     await runner.setup()
     await web.TCPSite(runner, settings.host, settings.port).start()
     return runner
-
-
-async def _first_of(*coroutines: Coroutine[Any, Any, Any]) -> None:
-    """Run all coroutines until one finishes, then cancel the rest. Re-raises that one's exception."""
-    tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
-    try:
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        done.pop().result()
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)

@@ -1,6 +1,7 @@
 """A reconciler on a fake client, with methods that play the user, the kubelet and the workers."""
 
 from diffusion_api.report import Finding, Report
+from diffusion_operator.deployment.autoscaler import Autoscaler
 from diffusion_operator.deployment.image_upgrade import ImageUpgrader
 from diffusion_operator.deployment.kinds import RESOURCE
 from diffusion_operator.deployment.pods import PodReader
@@ -12,6 +13,7 @@ from tests.operator.fake_client import FakeClient
 from tests.support import conditions
 
 COMMIT = "c" * 40
+DEMAND = NamespacedName("ns", "demand")
 HUB_MODEL = {"uri": "hf://owner/name"}
 OTHER_MODEL = {"uri": "pvc://models/other"}
 
@@ -24,9 +26,12 @@ def report(stage="Serving", error=None, **fields):
 class FakePodReader(PodReader):
     """Takes a worker's report from a dictionary, by the pod's IP, instead of over HTTP."""
 
-    def __init__(self, client, reports):
+    def __init__(self, client, reports, loads):
         super().__init__(client, http=None)
-        self._answers = reports
+        self._answers, self._loads = reports, loads
+
+    async def fetch_load(self, address):
+        return self._loads.get(address)
 
     async def fetch(self, address):
         return self._answers.get(address)
@@ -35,15 +40,24 @@ class FakePodReader(PodReader):
 class FakeCluster:
     def __init__(self):
         self.now = 1_000_000_000
-        self.client, self.reports = FakeClient(), {}
+        self.client, self.reports, self.loads = FakeClient(), {}, {}
         self.start_operator("image:1")
 
     def start_operator(self, default_image, namespaces=(None,), **settings):
         """Start a new operator process, which remembers nothing of the previous one."""
         self.enqueued, self.statuses = [], {}
         upgrader = ImageUpgrader(self.client, default_image, namespaces, self.enqueued.append)
-        pods = FakePodReader(self.client, self.reports)
-        self.reconciler = Reconciler(self.client, pods, upgrader, self.statuses, TemplateSettings(**settings))
+        pods = FakePodReader(self.client, self.reports, self.loads)
+        self.autoscaler = Autoscaler(self.client, pods, DEMAND, self.statuses, self.enqueued.append)
+        self.reconciler = Reconciler(
+            self.client,
+            pods,
+            upgrader,
+            self.statuses,
+            TemplateSettings(**settings),
+            self.autoscaler,
+            "operator:1",
+        )
 
     async def reconcile(self, name="a"):
         """Reconcile once, and return the requeue delay. Afterwards `client.sent` has only its writes."""

@@ -58,7 +58,15 @@ async def until(check):
 async def leading(watches, resync_seconds=300):
     client, stop = FakeClient(), asyncio.Event()
     settings = Settings(
-        "image:1", TemplateSettings(), [], None, 0, NamespacedName("ns", "lease"), "me", resync_seconds
+        "image:1",
+        TemplateSettings(),
+        [],
+        None,
+        0,
+        NamespacedName("ns", "lease"),
+        "me",
+        resync_seconds,
+        "operator:1",
     )
     manager = Manager(settings, client, None)
     async with asyncio.timeout(10):

@@ -93,7 +93,8 @@ class Rank:
     def finish(self, error=None, warnings=()):
         run, self.running = self.running, None
         given = {name: each.default for name, each in ARGUMENTS.items()} | dict(run.params.arguments)
-        shape = (given["num_frames"], given["height"], given["width"], 3)
+        count = given["num_frames"] if self._supervisor.capabilities.video else 1
+        shape = (count, given["height"], given["width"], 3)
         frames = np.random.default_rng(run.params.seed).integers(0, 256, shape, dtype=np.uint8)
         self._supervisor._scheduler.record_warnings(run.request_id, warnings)
         self._supervisor._dispatcher.receive(run.request_id, error or frames)

@@ -12,9 +12,9 @@ import openai
 import pytest
 from PIL import Image
 
+from diffusion_api.api_keys import ApiKeys
 from diffusion_api.reasons import Failure, Reason
 from diffusion_worker.protocol import RequestError
-from diffusion_worker.server.api_keys import ApiKeys
 from diffusion_worker.server.jobs import content, siblings, store
 from diffusion_worker.server.jobs.ids import new_id, parse_id
 from tests.worker.job_replicas import frames_of, listen, replicas, until

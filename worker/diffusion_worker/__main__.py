@@ -14,12 +14,12 @@ from typing import Annotated, NoReturn
 import typer
 
 from diffusion_api import config, logs, manifests, names, pins
+from diffusion_api.api_keys import ApiKeys
 from diffusion_api.extras import needing_extra
 from diffusion_api.reasons import Failure
 from diffusion_api.report import Finding, Report, Stage
 from diffusion_api.spec import WorkerSpec
 from diffusion_worker.compat.optional_imports import importing
-from diffusion_worker.server.api_keys import ApiKeys
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 log = logging.getLogger("diffusion_worker")

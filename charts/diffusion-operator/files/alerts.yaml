@@ -58,6 +58,34 @@ groups:
         labels: {severity: info}
         annotations:
           summary: "{{ $labels.namespace }}/{{ $labels.name }} runs in another way than asked: {{ $labels.reason }}"
+      - alert: DiffusionGatewayErrors
+        expr:
+          sum by (namespace, name) (rate(diffusion_gateway_requests_total{code=~"5.."}[10m]))
+          / sum by (namespace, name) (rate(diffusion_gateway_requests_total[10m]))
+          > 0.05 # errorRatio
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of the gateway's requests for {{ $labels.namespace }}/{{ $labels.name }} fail"
+      - alert: DiffusionGatewayQueueFull
+        expr:
+          sum by (namespace, name) (rate(diffusion_gateway_requests_total{code="429"}[10m]))
+          / sum by (namespace, name) (rate(diffusion_gateway_requests_total[10m]))
+          > 0.05 # rejectedRatio
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of the gateway's requests for {{ $labels.namespace }}/{{ $labels.name }} find the queue full"
+      - alert: DiffusionGatewayQueueSlow
+        # The wait of one wake stays in the mean for ten minutes, so this needs longer than that.
+        expr:
+          sum by (namespace, name) (rate(diffusion_gateway_queue_wait_seconds_sum[10m]))
+          / sum by (namespace, name) (rate(diffusion_gateway_queue_wait_seconds_count[10m]))
+          > 60 # queueWaitSeconds
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Requests for {{ $labels.namespace }}/{{ $labels.name }} wait {{ $value | humanizeDuration }} at the gateway"
       - alert: DiffusionOperatorHasNoLeader
         expr: absent(diffusion_operator_leader == 1)
         for: 5m

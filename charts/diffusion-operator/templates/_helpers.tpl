@@ -20,13 +20,26 @@ namespace: {{ .Release.Namespace | quote }}
 labels: {{- include "diffusion-operator.labels" . | nindent 2 }}
 {{- end }}
 
+{{- define "diffusion-operator.gatewaySelector" -}}
+app.kubernetes.io/name: diffusion-gateway
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end }}
+
+{{- define "diffusion-operator.gatewayMetadata" -}}
+name: {{ include "diffusion-operator.name" . }}-gateway
+namespace: {{ .Release.Namespace | quote }}
+labels: {{- include "diffusion-operator.gatewaySelector" . | nindent 2 }}
+  app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+  app.kubernetes.io/managed-by: {{ .Release.Service }}
+{{- end }}
+
 {{/* Takes (list ROOT IMAGE). */}}
 {{- define "diffusion-operator.image" -}}
 {{- $image := index . 1 -}}
 {{ $image.repository }}:{{ $image.tag | default (index . 0).Chart.AppVersion }}
 {{- end }}
 
-{{/* A role and its binding to the operator. Takes root, name, rules, and a namespace that may be empty. */}}
+{{/* A role and its binding. Takes root, name, rules, a namespace that may be empty, and an account if not the operator's. */}}
 {{- define "diffusion-operator.grant" -}}
 {{- $kind := empty .namespace | ternary "ClusterRole" "Role" }}
 ---
@@ -51,6 +64,6 @@ metadata:
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ $kind }}, name: {{ .name }}}
 subjects:
   - kind: ServiceAccount
-    name: {{ include "diffusion-operator.name" .root }}
+    name: {{ .account | default (include "diffusion-operator.name" .root) }}
     namespace: {{ .root.Release.Namespace | quote }}
 {{- end }}

@@ -704,11 +704,50 @@ spec:
                 type: object
                 description: The HTTP API's defaults and limits.
               replicas:
-                description: 'Worker pods. Default: 1.'
+                description: 'Worker pods, unless autoscaling is set. Default: 1.'
                 maximum: 10000
                 minimum: 0
                 type: integer
                 default: 1
+              autoscaling:
+                properties:
+                  minReplicas:
+                    description: 'The fewest workers. With 0, a request to the gateway wakes the model. Default:
+                      1.'
+                    maximum: 10000
+                    minimum: 0
+                    type: integer
+                  maxReplicas:
+                    maximum: 10000
+                    minimum: 1
+                    type: integer
+                    description: 'The most workers. Absent: minReplicas, and at least 1.'
+                  targetConcurrency:
+                    maximum: 10000
+                    minimum: 1
+                    type: integer
+                    description: 'Running and waiting requests for each worker. Absent: as many as a worker runs
+                      at once.'
+                  idleSeconds:
+                    description: 'A worker is removed once it has not been needed for this long. Default: 600.'
+                    maximum: 604800
+                    minimum: 1
+                    type: integer
+                type: object
+                description: Have the operator choose the number of workers from the requests.
+              gateway:
+                properties:
+                  expose:
+                    description: 'Let the gateway''s clients reach this resource, as the model NAMESPACE/NAME. Default:
+                      false.'
+                    type: boolean
+                  queueSize:
+                    description: 'Requests that may wait at each gateway. Further ones get 429. Default: 256.'
+                    maximum: 4096
+                    minimum: 1
+                    type: integer
+                type: object
+                description: Access through the gateway.
               rollout:
                 properties:
                   maxSurge:
@@ -1046,6 +1085,13 @@ spec:
               message: 'InvalidField: rollout.maxUnavailable and rollout.maxSurge are both 0, so no pod could be
                 replaced. Raise one.'
               fieldPath: .rollout.maxUnavailable
+            - rule: '!(self.?autoscaling.?minReplicas.orValue(1) == 0 && !self.?gateway.?expose.orValue(false))'
+              message: 'ScaleToZeroNeedsGateway: autoscaling.minReplicas is 0 and gateway.expose is not set, so
+                no request could wake the model. Set gateway.expose: true, or minReplicas: 1.'
+              fieldPath: .autoscaling.minReplicas
+            - rule: '!(self.?autoscaling.?maxReplicas.hasValue() && self.autoscaling.maxReplicas < self.?autoscaling.?minReplicas.orValue(1))'
+              message: 'InvalidField: autoscaling.maxReplicas is below minReplicas. Raise it, or remove it.'
+              fieldPath: .autoscaling.maxReplicas
             - rule: '(oldSelf.?resources.hasValue() && has(self.resources) && self.resources == oldSelf.value().resources)
                 || !(!has(self.podTemplate) && self.?resources.?limits.?memory.hasValue() && (type(self.resources.limits.memory)
                 == int ? quantity(''0'').add(int(self.resources.limits.memory)) : quantity(self.resources.limits.memory)).isGreaterThan(quantity(''0''))
@@ -1103,7 +1149,7 @@ spec:
                 description: The hash of that generation's pod template.
               desiredReplicas:
                 type: integer
-                description: Worker pods that the spec asks for.
+                description: Worker pods that the spec asks for, or that autoscaling has chosen.
               readySummary:
                 maxLength: 253
                 type: string
@@ -1155,6 +1201,9 @@ spec:
                 - strategy
                 type: object
                 description: What the last valid spec resolves to.
+              keyCheckerReady:
+                type: boolean
+                description: Whether the key checker's pod is ready, for a resource that needs one.
               resources:
                 items:
                   properties:

@@ -23,6 +23,18 @@ spec:
     - port: http
       relabelings:
         - {sourceLabels: [__meta_kubernetes_pod_label_app_kubernetes_io_instance], targetLabel: deployment}
+{{- if (.Values.gateway).enabled }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata: {name: {{ $name }}-gateway, namespace: {{ quote .Release.Namespace }}, labels: {{ toJson $labels }}}
+spec:
+  selector:
+    matchLabels: {{- include "diffusion-operator.gatewaySelector" . | nindent 6 }}
+  podMetricsEndpoints:
+    - port: http
+      honorLabels: true
+{{- end }}
 {{- end }}
 {{- if .Values.monitoring.alerts }}
 {{- $rules := .Files.Get "files/alerts.yaml" }}

@@ -1,7 +1,7 @@
 {{- define "diffusion-operator.work" -}}
 - {apiGroups: [offload.diffusion.dev], resources: [diffusiondeployments], verbs: [get, list, watch]}
 - {apiGroups: [offload.diffusion.dev], resources: [diffusiondeployments/status], verbs: [update]}
-- {apiGroups: [apps], resources: [deployments], verbs: [get, list, watch, create, patch]}
+- {apiGroups: [apps], resources: [deployments], verbs: [get, list, watch, create, patch, delete]}
 - {apiGroups: [""], resources: [services], verbs: [get, list, watch, create, patch]}
 - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [get, list, watch, create, patch]}
 - {apiGroups: [batch], resources: [jobs], verbs: [list, watch, create, patch, delete]}
@@ -15,6 +15,7 @@
   resources: [leases]
   resourceNames: [{{ include "diffusion-operator.name" . }}]
   verbs: [get, update]
+- {apiGroups: [""], resources: [configmaps], resourceNames: [{{ include "diffusion-operator.name" . }}-demand], verbs: [get]}
 {{- end }}
 
 {{- $name := include "diffusion-operator.name" . -}}

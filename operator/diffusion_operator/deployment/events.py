@@ -16,6 +16,7 @@ _ROUTINE = (
     Reason.PREFLIGHT_RUNNING,
     Reason.ROLLED_OUT,
     Reason.SCALED_TO_ZERO,
+    Reason.IDLE,
 )
 
 

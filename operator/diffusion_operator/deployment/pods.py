@@ -6,13 +6,14 @@ from typing import NamedTuple
 
 import aiohttp
 
-from diffusion_api import names
+from diffusion_api import load, names
+from diffusion_api.load import Load
 from diffusion_api.report import REPORT_BYTES, Report, Stage
 from diffusion_operator.deployment import diagnosis
 from diffusion_operator.deployment.diagnosis import PodView
 from diffusion_operator.deployment.resources import metadata
 from diffusion_operator.kube.client import KubeClient
-from diffusion_operator.kube.objects import EVENT, POD, NamespacedName, Object, dig, seconds
+from diffusion_operator.kube.objects import EVENT, POD, NamespacedName, Object, dig, seconds, url_of
 
 _TIMEOUT = aiohttp.ClientTimeout(total=2)
 _REFRESHES_AT_ONCE = 16
@@ -50,7 +51,7 @@ class PodReader:
         self._versions.pop(key, None)
 
     async def read(self, key: NamespacedName) -> list[PodView]:
-        """The resource's worker and preflight pods."""
+        """The resource's pods: its workers, its preflight's and its key checker."""
         # With a resourceVersion the API server answers from its cache, with data at least as new as our last
         # watch event. Without one it would read and decode every pod of the namespace from etcd.
         pods = await self._client.list_objects(
@@ -101,22 +102,31 @@ class PodReader:
 
     async def fetch(self, address: str) -> Report | None:
         """GET a worker's /status. Returns None if the answer is missing, slow, too large or malformed."""
-        url = f"http://{f'[{address}]' if ':' in address else address}:{self._port}/status"
-        try:
-            async with self._http.get(
-                url, timeout=_TIMEOUT, allow_redirects=False, auto_decompress=False
-            ) as response:
-                body = b""
-                while len(body) <= REPORT_BYTES and (chunk := await response.content.read(REPORT_BYTES)):
-                    body += chunk
-                report = Report.parse(body) if response.status == 200 else None
-        except (aiohttp.ClientError, TimeoutError):
-            return None
+        report = Report.parse(await self._get(address, "/status", REPORT_BYTES))
         if not report:
             return None
         # To save memory in the cache, keep only the components that the status uses: it sums resident blocks.
         needed = [component for component in report.components if component.resident_blocks]
         return report.model_copy(update={"components": needed})
+
+    async def fetch_load(self, address: str) -> Load | None:
+        return Load.parse(await self._get(address, load.PATH, load.MAX_BYTES))
+
+    async def _get(self, address: str, path: str, limit: int) -> bytes:
+        """The body of a worker's answer, cut off somewhere above `limit`. It is empty after any failure."""
+        try:
+            async with self._http.get(
+                url_of(address, self._port) + path,
+                timeout=_TIMEOUT,
+                allow_redirects=False,
+                auto_decompress=False,
+            ) as response:
+                body = b""
+                while len(body) <= limit and (chunk := await response.content.read(limit)):
+                    body += chunk
+                return body if response.status == 200 else b""
+        except (aiohttp.ClientError, TimeoutError):
+            return b""
 
     async def _view_from_events(self, pod: Object) -> PodView:
         """A pod with its volume or sandbox error. Kubernetes reports these only in Events, not on the pod.
@@ -141,7 +151,7 @@ class PodReader:
 
 
 def is_worker(pod: Object) -> bool:
-    """Whether one of a resource's pods is a worker, as opposed to a preflight Job's pod."""
+    """Whether one of a resource's pods is a worker, as opposed to a preflight's pod or a key checker."""
     labels = pod["metadata"]["labels"]
     return bool(metadata.selector(labels[metadata.RESOURCE_LABEL]).items() <= labels.items())
 

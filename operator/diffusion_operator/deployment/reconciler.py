@@ -25,19 +25,21 @@ from diffusion_operator.deployment import (
     status,
     status_log,
 )
+from diffusion_operator.deployment.autoscaler import Autoscaler
 from diffusion_operator.deployment.diagnosis import PodView
 from diffusion_operator.deployment.drift import covers
 from diffusion_operator.deployment.image_upgrade import ImageUpgrader
 from diffusion_operator.deployment.kinds import RESOURCE
 from diffusion_operator.deployment.pods import PodReader, is_worker
 from diffusion_operator.deployment.preflight import PreflightPending
-from diffusion_operator.deployment.resources import metadata, pod, workload
+from diffusion_operator.deployment.resources import key_checker, metadata, pod, workload
 from diffusion_operator.deployment.resources.job import JobConfig
 from diffusion_operator.deployment.resources.pod import TemplateSettings
 from diffusion_operator.deployment.resources.sizing import Sizing
 from diffusion_operator.deployment.resources.workload import ResolvedRevision
 from diffusion_operator.deployment.rollback import DrainClock, RolloutRecord, Workers
 from diffusion_operator.deployment.rollout import Change
+from diffusion_operator.deployment.scaling import Scale
 from diffusion_operator.deployment.status import NotReadyCause, Observation
 from diffusion_operator.kube.client import ApiError, KubeClient
 from diffusion_operator.kube.objects import (
@@ -69,11 +71,14 @@ class _ReconcileState:
     resource: Object
     validation: ValidationResult[Spec]
     children: dict[Kind, Object | None]  # Found by name, so they may belong to someone else.
-    siblings_service: Object | None  # The one child that has not the resource's own name.
+    siblings_service: Object | None  # This child and the next have other names than the resource.
+    key_checker: Object | None
+    key_checker_ready: bool
     workers: list[PodView]
     preflight_pods: list[PodView]
     now: float
     upgrade_note: str = ""
+    scale: Scale | None = None  # None if an invalid spec does not say how many workers there should be.
     requeue_delays: list[float | None] = field(default_factory=list)
 
     @property
@@ -107,9 +112,11 @@ class Reconciler:
         upgrader: ImageUpgrader,
         statuses: dict[NamespacedName, Status],
         settings: TemplateSettings,
+        autoscaler: Autoscaler,
+        operator_image: str,
     ) -> None:
         self._client, self._pods, self._upgrader, self._statuses = client, pods, upgrader, statuses
-        self._settings = settings
+        self._settings, self._autoscaler, self._operator_image = settings, autoscaler, operator_image
         self._drain_clock = DrainClock()
         self.predicate = ChangePredicate()
 
@@ -121,6 +128,7 @@ class Reconciler:
             return None
 
         state = await self._read_state(resource)
+        state.scale = self._choose_scale(state)
         cause = await self._apply_spec(state)
         if cause and cause.finding.reason != Reason.ROLLED_BACK:
             await self._scale_only(state)
@@ -135,6 +143,7 @@ class Reconciler:
         self._statuses.pop(key, None)
         self._pods.forget(key)
         self._drain_clock.forget(key)
+        self._autoscaler.forget(key)
         self.predicate.forget(key)
         await self._upgrader.release(key, None)
 
@@ -147,16 +156,31 @@ class Reconciler:
                 self.predicate.record(kind, found)
         siblings_key = NamespacedName(key.namespace, metadata.siblings_name(key.name))
         siblings_service = await self._client.get(SERVICE, siblings_key)
-        views = await self._pods.read(key)
+        views, validation = await self._pods.read(key), validate_resource(key.name, resource.get("spec"))
+        checkers = [view for view in views if key_checker.is_key_checker(view.pod)]
+        had_checker = checkers or dig(resource, "status", "keyCheckerReady") is not None
+        may_have_checker = had_checker or (validation.spec and validation.spec.needs_key_checker)
+        checker_key = NamespacedName(key.namespace, key_checker.name_for(key.name))
         return _ReconcileState(
             resource=resource,
-            validation=validate_resource(key.name, resource.get("spec")),
+            validation=validation,
             children=children,
             siblings_service=siblings_service,
+            key_checker=await self._client.get(DEPLOYMENT, checker_key) if may_have_checker else None,
+            key_checker_ready=any(view.ready and diagnosis.is_live(view.pod) for view in checkers),
             workers=[view for view in views if is_worker(view.pod)],
-            preflight_pods=[view for view in views if not is_worker(view.pod)],
+            preflight_pods=[view for view in views if not is_worker(view.pod) and view not in checkers],
             now=time.time(),
         )
+
+    def _choose_scale(self, state: _ReconcileState) -> Scale | None:
+        spec, current = state.validation.spec, dig(state.deployment, "spec", "replicas")
+        if spec and spec.autoscaling:
+            lacks_checker = spec.needs_key_checker and not state.key_checker_ready
+            return self._autoscaler.scale_of(state.key, spec, current, state.workers, lacks_checker)
+        self._autoscaler.forget(state.key)
+        replicas = current if _is_autoscaled(state.resource) else _requested_replicas(state.resource)
+        return None if replicas is None else Scale(replicas)
 
     async def _apply_spec(self, state: _ReconcileState) -> NotReadyCause | None:
         """Bring the children in line with the spec. Returns what prevented that, if anything did."""
@@ -166,12 +190,15 @@ class Reconciler:
             # Validation messages already say what to change, so the reason's hint is left out.
             return NotReadyCause(Finding(reason=failure.reason, message=failure.message), stalled=True)
 
+        if state.scale:
+            spec = spec.model_copy(update={"replicas": state.scale.replicas})
         if conflict := _name_conflict(state):
             state.requeue_delays.append(_REFUSED_POLL_SECONDS)
             return conflict
 
         try:
             await self._apply_services_and_pdb(state)
+            await self._apply_key_checker(state, spec)
             revision = await self._resolve_revision(state, spec)
             if isinstance(revision, PreflightPending):
                 state.requeue_delays.append(revision.requeue_after)
@@ -241,6 +268,16 @@ class Reconciler:
             await self._client.apply(SERVICE, key_of(headless), headless)
         if PDB in state.children:
             await self._apply_child(state, PDB, workload.pod_disruption_budget(state.resource))
+
+    async def _apply_key_checker(self, state: _ReconcileState, spec: Spec) -> None:
+        if spec.needs_key_checker:
+            wanted = key_checker.deployment(state.resource, spec, self._operator_image, self._settings)
+            if not covers(state.key_checker, wanted):
+                log.info("Applying %s %s/%s", DEPLOYMENT.name, *key_of(wanted))
+                state.key_checker = await self._client.apply(DEPLOYMENT, key_of(wanted), wanted)
+        elif state.key_checker:
+            await self._client.delete(DEPLOYMENT, key_of(state.key_checker))
+            state.key_checker = None
 
     async def _apply_child(self, state: _ReconcileState, kind: Kind, manifest: Object) -> None:
         """Apply a manifest, unless the live object already matches it."""
@@ -315,9 +352,8 @@ class Reconciler:
 
     async def _scale_only(self, state: _ReconcileState) -> None:
         """Apply just `replicas` of a spec that is blocked, so that the old workers can still be scaled."""
-        replicas, deployment = _requested_replicas(state.resource), state.deployment
-        if deployment and replicas is not None and deployment["spec"]["replicas"] != replicas:
-            patch = {"spec": {"replicas": replicas}}
+        if state.deployment and state.scale and state.deployment["spec"]["replicas"] != state.scale.replicas:
+            patch = {"spec": {"replicas": state.scale.replicas}}
             state.children[DEPLOYMENT] = await self._client.merge_patch(DEPLOYMENT, state.key, patch)
 
     async def _update_status(self, state: _ReconcileState, observation: Observation) -> Status:
@@ -337,7 +373,7 @@ class Reconciler:
     async def _finish_image_upgrade(self, state: _ReconcileState, new_status: Status) -> None:
         """Let the next resource upgrade once this one is Ready, is invalid, or names its own image."""
         spec = state.validation.spec
-        if state.deployment and (status.is_ready(new_status) or not spec or spec.image):
+        if state.deployment and (status.is_true(new_status, "Ready") or not spec or spec.image):
             await self._upgrader.release(state.key, state.deployment)
 
     async def _post_event(self, resource: Object, event: Object) -> None:
@@ -354,15 +390,24 @@ def _requested_replicas(resource: Object) -> int | None:
     return replicas if isinstance(replicas, int) else None
 
 
+def _is_autoscaled(resource: Object) -> bool:
+    return dig(resource, "spec", "autoscaling") is not None
+
+
 def _child_kinds(resource: Object) -> tuple[Kind, ...]:
     # The PodDisruptionBudget always lets one pod be evicted, so it would not protect a single replica.
-    several_replicas = (_requested_replicas(resource) or 0) > 1
+    counts = [dig(resource, "spec", "autoscaling", bound) for bound in ("minReplicas", "maxReplicas")]
+    several_replicas = any(isinstance(n, int) and n > 1 for n in (*counts, _requested_replicas(resource)))
     return (DEPLOYMENT, SERVICE, PDB) if several_replicas else (DEPLOYMENT, SERVICE)
 
 
 def _name_conflict(state: _ReconcileState) -> NotReadyCause | None:
     """The cause to report if an object that the resource does not own has the name of one of its children."""
-    for kind, found in [*state.children.items(), (SERVICE, state.siblings_service)]:
+    for kind, found in [
+        *state.children.items(),
+        (SERVICE, state.siblings_service),
+        (DEPLOYMENT, state.key_checker),
+    ]:
         if found and not metadata.owns(state.resource, found):
             name, owners = found["metadata"]["name"], found["metadata"].get("ownerReferences", ())
             if any(owner["kind"] == RESOURCE.name and owner["name"] == state.key.name for owner in owners):
@@ -383,11 +428,11 @@ def _rejection_cause(error: ApiError, spec: Spec) -> NotReadyCause:
 
 
 def _observe(state: _ReconcileState, cause: NotReadyCause | None) -> Observation:
-    replicas, spec = _requested_replicas(state.resource), state.validation.spec
+    scale, spec = state.scale or Scale(1), state.validation.spec
     return Observation(
         resource=state.resource,
         policy=state.validation.policy,
-        replicas=1 if replicas is None else replicas,
+        replicas=scale.replicas,
         startup_timeout=(spec.rollout if spec else Rollout()).startup_timeout_seconds,
         cluster_timeout=(spec.rollout if spec else Rollout()).rollback_after_seconds,
         preflight_pods=state.preflight_pods,
@@ -395,6 +440,9 @@ def _observe(state: _ReconcileState, cause: NotReadyCause | None) -> Observation
         pods=state.workers if state.deployment else [],
         cause=cause,
         upgrade_note=state.upgrade_note,
+        autoscaled=_is_autoscaled(state.resource),
+        scaling_note=scale.note,
+        key_checker_ready=state.key_checker_ready if state.key_checker else None,
     )
 
 

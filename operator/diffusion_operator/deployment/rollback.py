@@ -63,8 +63,9 @@ class RolloutRecord(Record):
 
 
 def spec_hash(spec: Spec) -> str:
-    """`replicas` is left out, or an autoscaler would bring a failed change back again and again."""
-    return digest(spec.model_dump(mode="json", exclude={"replicas"}, exclude_defaults=True))
+    """Scaling and routing are left out, or an autoscaler would bring a failed change back again and again."""
+    apart = {"replicas", "autoscaling", "gateway"}
+    return digest(spec.model_dump(mode="json", exclude=apart, exclude_defaults=True))
 
 
 class Deadline(NamedTuple):

@@ -61,6 +61,16 @@ class Observation:
     upgrade_note: str = ""  # Set while a new default image or pod template waits for this resource.
     cluster_timeout: int = Rollout().rollback_after_seconds  # For a node, a volume or an image.
     preflight_pods: Sequence[PodView] = ()
+    autoscaled: bool = False
+    scaling_note: str = ""
+    key_checker_ready: bool | None = None  # None if the resource needs no key checker.
+
+    @property
+    def without_workers(self) -> Reason:
+        """The reason to give where no worker serves."""
+        if self.replicas:
+            return Reason.NO_WORKER_READY
+        return Reason.IDLE if self.autoscaled else Reason.SCALED_TO_ZERO
 
     @property
     def grace_policy(self) -> GracePolicy:
@@ -104,14 +114,14 @@ def derive(observed: Observation, now: float) -> Status:
     live = [view for view in observed.pods if is_live(view.pod)]
     serving = [view for view in live if view.ready]
     fallbacks = _group_fallbacks(serving)
-    cause = _blocking_cause(observed, now) or _rollout_cause(observed, live, now)
+    cause = _blocking_cause(observed, now) or _rollout_cause(observed, live, now) or _waking_cause(observed)
     progress = _progress_conditions(cause, observed)
     values = {
         "Ready": progress.ready,
-        "Available": _available_condition(serving, observed.replicas),
+        "Available": _available_condition(serving, observed),
         "Reconciling": progress.reconciling,
         "Stalled": progress.stalled,
-        "Fallback": _fallback_condition(fallbacks, serving, observed.replicas),
+        "Fallback": _fallback_condition(fallbacks, serving, observed),
     }
     proven = progress.ready.status == "True" and bool(serving)
     template = dig(observed.deployment, "spec", "template")
@@ -129,6 +139,7 @@ def derive(observed: Observation, now: float) -> Status:
         selector=",".join(f"{label}={value}" for label, value in metadata.selector(owner["name"]).items()),
         url=f"http://{owner['name']}.{owner['namespace']}.svc",
         policy=observed.policy or before.policy,
+        key_checker_ready=observed.key_checker_ready,
         resources=sizing.summary(worker_of(template["spec"])) if sizing else None,
         fallback_reasons=fallbacks[:MAX_FALLBACKS],
         workers=workers[:MAX_WORKERS],
@@ -146,8 +157,8 @@ def previous(resource: Object) -> Status:
         return Status()
 
 
-def is_ready(status: Status) -> bool:
-    return any(entry.type == "Ready" and entry.status == "True" for entry in status.conditions)
+def is_true(status: Status, kind: str) -> bool:
+    return any(entry.type == kind and entry.status == "True" for entry in status.conditions)
 
 
 def next_deadline(observed: Observation, now: float) -> float | None:
@@ -197,6 +208,13 @@ def _rollout_cause(observed: Observation, live: list[PodView], now: float) -> No
     return min(causes, key=lambda c: (not c.stalled, c.finding.reason == Reason.STARTING, c.finding.message))
 
 
+def _waking_cause(observed: Observation) -> NotReadyCause | None:
+    """A model without workers is not in order unless a request could wake it."""
+    if observed.replicas or observed.key_checker_ready is not False:
+        return None
+    return NotReadyCause.of(Reason.KEY_CHECKER_NOT_READY, Reason.KEY_CHECKER_NOT_READY.meaning)
+
+
 def replica_failure(deployment: Object | None) -> _PodProblem | None:
     """The problem of a pod that could not be created, for example because of a quota."""
     failure = condition(deployment, "ReplicaFailure")
@@ -231,12 +249,11 @@ def _eviction_note(pods: Sequence[PodView], template_hash: str | None) -> str:
 
 def _progress_conditions(cause: NotReadyCause | None, observed: Observation) -> _ProgressConditions:
     skipped = annotation(observed.deployment, metadata.PREFLIGHT_SKIPPED)
-    notes = " ".join(
-        filter(None, [observed.upgrade_note, skipped and f"{Reason.PREFLIGHT_SKIPPED}: {skipped}"])
-    )
+    unchecked = skipped and f"{Reason.PREFLIGHT_SKIPPED}: {skipped}"
+    notes = " ".join(filter(None, [observed.scaling_note, observed.upgrade_note, unchecked]))
     reason: str
     if cause is None:
-        reason = done = Reason.ROLLED_OUT if observed.replicas else Reason.SCALED_TO_ZERO
+        reason = done = Reason.ROLLED_OUT if observed.replicas else observed.without_workers
         message = f"{done.meaning} {notes}".strip()
     else:
         reason = cause.finding.reason
@@ -253,7 +270,7 @@ def _progress_conditions(cause: NotReadyCause | None, observed: Observation) -> 
 
 def _not_stalled_message(cause: NotReadyCause | None, observed: Observation) -> str:
     """The message of a Stalled condition that is False. It admits a problem that is still in its grace."""
-    if cause is None or cause.finding.reason in _PROGRESS:
+    if cause is None or cause.finding.reason in (*_PROGRESS, Reason.KEY_CHECKER_NOT_READY):
         return Reason.NOT_STALLED.meaning
     return (
         f"{cause.finding.reason} may need a person: see the Ready condition. The resource becomes Stalled if "
@@ -261,15 +278,15 @@ def _not_stalled_message(cause: NotReadyCause | None, observed: Observation) -> 
     )
 
 
-def _available_condition(serving: list[PodView], replicas: int) -> _ConditionValue:
+def _available_condition(serving: list[PodView], observed: Observation) -> _ConditionValue:
     if serving:
         return _ConditionValue("True", Reason.SERVING, Reason.SERVING.meaning)
-    reason = Reason.NO_WORKER_READY if replicas else Reason.SCALED_TO_ZERO
+    reason = observed.without_workers
     return _ConditionValue("False", reason, reason.meaning)
 
 
 def _fallback_condition(
-    groups: list[FallbackGroup], serving: list[PodView], replicas: int
+    groups: list[FallbackGroup], serving: list[PodView], observed: Observation
 ) -> _ConditionValue:
     if groups:
         others = f" status.fallbackReasons lists {len(groups) - 1} more." if len(groups) > 1 else ""
@@ -277,9 +294,9 @@ def _fallback_condition(
     if any(view.report is None for view in serving):
         reason = Reason.REPORT_UNAVAILABLE
         return _ConditionValue("Unknown", reason, f"{reason.meaning} {reason.hint}")
-    if replicas and not serving:
+    if observed.replicas and not serving:
         return _ConditionValue("Unknown", Reason.NO_WORKER_READY, Reason.NO_WORKER_READY.meaning)
-    reason = Reason.AS_REQUESTED if serving else Reason.SCALED_TO_ZERO
+    reason = Reason.AS_REQUESTED if serving else observed.without_workers
     return _ConditionValue("False", reason, reason.meaning)
 
 

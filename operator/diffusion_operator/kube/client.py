@@ -6,6 +6,7 @@ Every request has a timeout.
 
 import json
 import os
+from collections.abc import AsyncIterator
 from typing import Any, Self
 
 from kubernetes.aio import client, config
@@ -14,6 +15,7 @@ from diffusion_operator.kube.objects import LEASE, Kind, NamespacedName, Object,
 
 FIELD_MANAGER = "diffusion-operator"
 _TIMEOUT_SECONDS = 20.0
+_WATCH_SECONDS = 60
 _PAGE_SIZE = 250
 
 
@@ -73,18 +75,29 @@ class KubeClient:
 
     async def list_keys(self, kind: Kind, namespace: str | None) -> list[NamespacedName]:
         """The names of all objects of a kind, fetched page by page to limit memory use."""
-        found: list[NamespacedName] = []
-        token = ""
+        return [key_of(item) async for page in self.pages(kind, namespace) for item in page["items"]]
+
+    async def pages(self, kind: Kind, namespace: str | None, **query: str) -> AsyncIterator[Object]:
+        """The objects that match `query`, as one or more lists of one resourceVersion."""
+        query |= {"limit": str(_PAGE_SIZE), "continue": ""}
         while True:
-            page = await self._call(
-                "GET", kind.path(namespace), **{"limit": str(_PAGE_SIZE), "continue": token}
-            )
-            found += [
-                NamespacedName(item["metadata"]["namespace"], item["metadata"]["name"])
-                for item in page["items"]
-            ]
+            yield (page := await self._call("GET", kind.path(namespace), **query))
             if not (token := page["metadata"].get("continue")):
-                return found
+                return
+            query["continue"] = token
+
+    async def watch(
+        self, kind: Kind, namespace: str | None, version: str, **query: str
+    ) -> AsyncIterator[Object]:
+        """The events after a resourceVersion, for a minute. Raises ApiError if that version is too old."""
+        query |= {"watch": "true", "allowWatchBookmarks": "true", "resourceVersion": version}
+        query["timeoutSeconds"] = str(_WATCH_SECONDS)
+        response = await self._send("GET", kind.path(namespace), query, _WATCH_SECONDS + _TIMEOUT_SECONDS)
+        async with response.response as stream:
+            async for line in stream.content:
+                if (event := json.loads(line))["type"] == "ERROR":
+                    raise ApiError(event["object"]["code"], event["object"]["message"])
+                yield event
 
     async def apply(self, kind: Kind, key: NamespacedName, manifest: Object, dry_run: bool = False) -> Object:
         """Server-side apply, taking over any field that another manager has changed."""
@@ -137,6 +150,19 @@ class KubeClient:
         if method in ("POST", "PUT", "PATCH"):
             query["fieldManager"] = FIELD_MANAGER
         self.writes += method != "GET" and not path.startswith(f"/apis/{LEASE.api_version}/")
+        response = await self._send(method, path, query, _TIMEOUT_SECONDS, body, content_type)
+        return dict(json.loads(await response.read()))
+
+    async def _send(
+        self,
+        method: str,
+        path: str,
+        query: dict[str, str],
+        timeout: float,
+        body: object = None,
+        content_type: str = "application/json",
+    ) -> Any:
+        """A successful response, whose body has not been read."""
         _, url, headers, _, _ = await self._client.param_serialize(
             method,
             path,
@@ -144,10 +170,10 @@ class KubeClient:
             header_params={"Content-Type": content_type, "Accept": "application/json"},
             auth_settings=["BearerToken"],
         )
-        response = await self._client.call_api(method, url, headers, body, _request_timeout=_TIMEOUT_SECONDS)
-        data = await response.read()
+        response = await self._client.call_api(method, url, headers, body, _request_timeout=timeout)
         if response.status < 300:
-            return dict(json.loads(data))
+            return response
+        data = await response.read()
         try:
             message = json.loads(data)["message"]
         except (ValueError, KeyError, TypeError):

@@ -43,6 +43,7 @@ SERVICE = Kind("Service", "v1", "services")
 PDB = Kind("PodDisruptionBudget", "policy/v1", "poddisruptionbudgets")
 JOB = Kind("Job", "batch/v1", "jobs")
 POD = Kind("Pod", "v1", "pods")
+CONFIG_MAP = Kind("ConfigMap", "v1", "configmaps")
 EVENT = Kind("Event", "v1", "events")
 LEASE = Kind("Lease", "coordination.k8s.io/v1", "leases")
 
@@ -80,3 +81,8 @@ def seconds(timestamp: str) -> float:
 def timestamp(now: float) -> str:
     """Convert seconds since the epoch to a Kubernetes timestamp."""
     return datetime.fromtimestamp(now, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def url_of(address: str, port: int) -> str:
+    """The URL of a port on a pod's IPv4 or IPv6 address."""
+    return f"http://{f'[{address}]' if ':' in address else address}:{port}"

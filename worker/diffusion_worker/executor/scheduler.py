@@ -64,11 +64,11 @@ class Scheduler:
         self.running: dict[str, Request] = {}
         self.last_seconds = 1.0  # How long the latest request ran that was not cancelled.
         self._replicas, self._ranks_per_replica, self._queue_size = replicas, ranks_per_replica, queue_size
-        self._capacity = replicas * lanes
+        self.capacity = replicas * lanes
 
     def require_room(self, reserved: int = 0) -> None:
         """Raise a 429 if the queue has no place for a request, besides `reserved` ones on their way to it."""
-        if len(self.running) + len(self.waiting) + reserved >= self._capacity + self._queue_size:
+        if len(self.running) + len(self.waiting) + reserved >= self.capacity + self._queue_size:
             raise RequestError(
                 429, "The queue is full. Try again after Retry-After seconds.", code="QueueFull"
             )
@@ -83,7 +83,7 @@ class Scheduler:
     def schedule(self) -> list[Request]:
         """Give the requests that have waited longest to the least busy replicas. Returns those to start."""
         started = []
-        while self.waiting and len(self.running) < self._capacity:
+        while self.waiting and len(self.running) < self.capacity:
             request = self.waiting.popleft()
             request.state, request.replica = RequestState.RUNNING, min(range(self._replicas), key=self.load)
             request.trace.started_at = time.monotonic()
@@ -130,4 +130,4 @@ class Scheduler:
 
     def retry_after(self) -> int:
         """Seconds until the queue is likely to have room."""
-        return min(max(1, math.ceil(self.last_seconds / self._capacity)), _LONGEST_RETRY_AFTER)
+        return min(max(1, math.ceil(self.last_seconds / self.capacity)), _LONGEST_RETRY_AFTER)

@@ -60,6 +60,8 @@ class Supervisor:
         self.capabilities: PipelineCapabilities | None = None
         self.draining = False
         self.failed = asyncio.Event()
+        self.load_changed = asyncio.Event()  # Wakes its waiters when there may be room. It is never left set.
+        self.active_at = time.monotonic()  # When the worker last began to serve, or ran a request.
         parallel, serving = spec.parallel, spec.serving
         self._scheduler = scheduler = Scheduler(
             parallel.data_parallel_size,
@@ -84,6 +86,19 @@ class Supervisor:
     @property
     def ready(self) -> bool:
         return self.capabilities is not None and not self.draining and not self.failed.is_set()
+
+    @property
+    def capacity(self) -> int:
+        return self._scheduler.capacity
+
+    @property
+    def traces(self) -> list[Trace]:
+        """Of the requests that run or wait."""
+        return [request.trace for request in (*self._scheduler.running.values(), *self._scheduler.waiting)]
+
+    def announce_load(self) -> None:
+        self.load_changed.set()
+        self.load_changed.clear()
 
     def start(self) -> None:
         self._launch(None)
@@ -156,6 +171,8 @@ class Supervisor:
 
     def _watch_steps(self, replica: int, busy: bool) -> None:
         self._advisor.mark(replica, busy)
+        self.active_at = time.monotonic()
+        self.announce_load()
         seconds = self.spec.serving.stall_timeout_seconds
         first = self._dispatcher.replicas[replica][0].index
         others = " It may be waiting for another rank." if len(self._ranks) > 1 else ""
@@ -248,7 +265,8 @@ class Supervisor:
         except Failure as failure:
             self.fail(failure)
         else:
-            self.capabilities = capabilities
+            self.capabilities, self.active_at = capabilities, time.monotonic()
+            self.announce_load()
             self._read_ahead.stop()
             self._advisor.observe(report)
             self._publish(report)

@@ -16,6 +16,8 @@ class Trace:
     size: str | None = None
     steps: int | None = None
     error_code: str | None = None
+    offered: bool = False  # A gateway has sent it, and counts it.
+    declined: bool = False  # A gateway's request was not taken. The gateway keeps it, so nothing has failed.
     streaming: bool = False  # The reply is a stream of events, whose own status is 200 whatever happens.
     stream_status: int | None = None  # How such a request ended. None if its client left first.
     queued_at: float | None = None

@@ -15,6 +15,7 @@ from pydantic import BaseModel, ValidationError
 from starlette.datastructures import FormData, UploadFile
 from starlette.types import Message
 
+from diffusion_api import load
 from diffusion_api.record import clip
 from diffusion_api.validation import suggest
 from diffusion_worker.protocol import RequestError
@@ -50,6 +51,8 @@ async def read(
             items = _form_items(await stack.enter_async_context(_form(http_request)))
         else:  # `Request.body` would keep the bytes for as long as the request waits in the queue.
             items = list(_json(b"".join([part async for part in http_request.stream()])).items())
+        if routed := http_request.headers.get(load.MODEL_HEADER):  # A gateway has resolved this name.
+            items = [item for item in items if item != ("model", routed)]
         body, sources = _split(items, schema, uploads)
         files = {name: [await _file(source, name, stack) for source in sources[name]] for name in sources}
         del items, sources

@@ -10,9 +10,9 @@ from functools import partial
 
 import uvicorn
 
+from diffusion_api.api_keys import ApiKeys
 from diffusion_api.report import Finding
 from diffusion_worker.executor.supervisor import Supervisor
-from diffusion_worker.server.api_keys import ApiKeys
 from diffusion_worker.server.app import create_app
 from diffusion_worker.server.body_transfer import SILENCE_SECONDS
 from diffusion_worker.server.connection import Connection

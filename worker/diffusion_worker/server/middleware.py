@@ -3,9 +3,9 @@
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from diffusion_api.api_keys import ApiKeys
 from diffusion_worker.executor.supervisor import Supervisor
 from diffusion_worker.protocol import RequestError
-from diffusion_worker.server.api_keys import ApiKeys
 from diffusion_worker.server.errors import error_response
 from diffusion_worker.server.tracing import trace_of
 

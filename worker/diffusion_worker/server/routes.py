@@ -15,23 +15,27 @@ from fastapi import FastAPI, Response
 from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
+from diffusion_api import load
 from diffusion_api.report import Report
 from diffusion_worker.executor.supervisor import Supervisor
 from diffusion_worker.server.image_routes import add_image_routes
 from diffusion_worker.server.jobs.routes import add_job_routes
 from diffusion_worker.server.jobs.service import Jobs
 from diffusion_worker.server.jobs.setup import JobSetup
+from diffusion_worker.server.load import LoadTracker
 from diffusion_worker.server.model_routes import add_model_routes
 from diffusion_worker.server.openapi import PROBE_RESPONSES, document_errors_and_key
 from diffusion_worker.server.served_model import ServedModel
 from diffusion_worker.server.video_routes import add_video_routes
 
 
-def add_routes(app: FastAPI, name: str, supervisor: Supervisor, job_setup: JobSetup) -> None:
+def add_routes(
+    app: FastAPI, name: str, supervisor: Supervisor, job_setup: JobSetup, tracker: LoadTracker
+) -> None:
     """Add every route to the app. `name` is the name under which the model is served."""
     served = ServedModel(name, supervisor)
     app.state.jobs = jobs = Jobs(served, job_setup)
-    _add_monitoring_routes(app, supervisor, jobs)
+    _add_monitoring_routes(app, supervisor, jobs, tracker)
     document_errors_and_key(app)
     add_model_routes(app, served)
     add_image_routes(app, served)
@@ -39,7 +43,7 @@ def add_routes(app: FastAPI, name: str, supervisor: Supervisor, job_setup: JobSe
     add_job_routes(app, served, jobs)
 
 
-def _add_monitoring_routes(app: FastAPI, supervisor: Supervisor, jobs: Jobs) -> None:
+def _add_monitoring_routes(app: FastAPI, supervisor: Supervisor, jobs: Jobs, tracker: LoadTracker) -> None:
     @app.get("/healthz", response_class=PlainTextResponse, responses=PROBE_RESPONSES)
     async def healthz() -> Response:
         """200 unless a rank has died or is stuck."""
@@ -57,6 +61,12 @@ def _add_monitoring_routes(app: FastAPI, supervisor: Supervisor, jobs: Jobs) -> 
     async def status() -> Response:
         """The worker's report."""
         return Response(supervisor.report.to_json(), media_type="application/json")
+
+    @app.get(load.PATH, include_in_schema=False)
+    async def current_load(wait: bool = False) -> Response:
+        if wait:
+            await tracker.wait_for_room()
+        return Response(tracker.read().model_dump_json(), media_type="application/json")
 
     @app.get("/metrics", response_class=PlainTextResponse)
     async def metrics() -> Response:

@@ -58,7 +58,7 @@ class TracingMiddleware:
                 answered = True
                 added = [(b"x-request-id", trace.id.encode()), *warning_headers(trace.warnings)]
                 message["headers"] = [*message["headers"], *added]
-                if scope["path"].startswith("/v1/") and not trace.streaming:
+                if scope["path"].startswith("/v1/") and not (trace.streaming or trace.declined):
                     self._record(scope, message["status"], time.monotonic() - started)
             await send(message)
 

@@ -6,6 +6,7 @@ Deployment keeps its version until its next rollout, and a test pins the output 
 """
 
 import math
+from copy import deepcopy
 from typing import NamedTuple
 
 from pydantic import Field
@@ -24,6 +25,12 @@ from diffusion_operator.kube.objects import Object, digest
 CONTAINER = "worker"
 CACHE_DIR = "/mnt/cache"
 CACHE_VOLUME = "cache"
+POD_SECURITY = {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}}
+CONTAINER_SECURITY = {
+    "allowPrivilegeEscalation": False,
+    "readOnlyRootFilesystem": True,
+    "capabilities": {"drop": ["ALL"]},
+}
 _API_KEY_VOLUME = "diffusion-api-key"
 _API_KEY_DIR = "/mnt/diffusion-api-key"
 _NAMESPACE = "DIFFUSION_NAMESPACE"
@@ -73,7 +80,7 @@ def template(
         "volumes": volumes,
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,
-        "securityContext": {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}},
+        "securityContext": deepcopy(POD_SECURITY),
         "terminationGracePeriodSeconds": (
             spec.rollout.drain_seconds + spec.serving.request_timeout_seconds + _EXIT_SECONDS
         ),
@@ -241,11 +248,7 @@ def _container(
         ),
         "readinessProbe": probe("/readyz", 5, 3),
         "livenessProbe": probe("/healthz", 10, 6),
-        "securityContext": {
-            "allowPrivilegeEscalation": False,
-            "readOnlyRootFilesystem": True,
-            "capabilities": {"drop": ["ALL"]},
-        },
+        "securityContext": deepcopy(CONTAINER_SECURITY),
     }
 
 

@@ -1,0 +1,47 @@
+"""What a worker says of its load at GET /load, and the headers by which the gateway talks to it.
+
+Several gateways and the resource's own Service all send requests to one worker, so only the worker knows
+whether it has room. A gateway therefore offers each request, and the worker refuses it unless it can start it
+at once. The gateway then waits at `/load?wait=true`, which answers as soon as there is room.
+"""
+
+from typing import Self
+
+from pydantic import ValidationError
+
+from diffusion_api.record import Count, Name, Record, Seconds
+
+PATH = "/load"
+MAX_BYTES = 4096
+WAIT_SECONDS = 5  # The longest that `?wait=true` waits.
+
+# The tag of the worker that a request is meant for. Any other answers 421, since a pod's IP can be reused.
+WORKER_HEADER = "x-diffusion-worker"
+# With this header, a request that would have to wait is refused with 429 and the code `BUSY`.
+OFFER_HEADER = "x-diffusion-offer"
+# The name by which the gateway has chosen this resource, such as NAMESPACE/NAME. The body may use it too.
+MODEL_HEADER = "x-diffusion-model"
+BUSY, MISDIRECTED = "Busy", "Misdirected"
+
+
+class Load(Record):
+    """How busy one worker is."""
+
+    model: Name
+    worker: Name  # Its tag, which is also part of the ids of its video jobs.
+    serving: bool  # False while it starts, and once it drains or has failed.
+    capacity: Count  # The requests that it runs at one time.
+    requests: Count  # Those that run, wait, or have been accepted as an offer.
+    direct_requests: Count  # Those of them that were no offer: video jobs, and traffic through the Service.
+    idle_seconds: Seconds  # Since it was last in use. This is 0 while it is.
+
+    @property
+    def has_room(self) -> bool:
+        return self.serving and self.requests < self.capacity
+
+    @classmethod
+    def parse(cls, text: bytes) -> Self | None:
+        try:
+            return cls.model_validate_json(text)
+        except ValidationError:
+            return None

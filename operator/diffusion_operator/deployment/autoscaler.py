@@ -1,0 +1,139 @@
+"""Follows the load of autoscaled resources, and enqueues each one whose number of workers should change.
+
+The count goes straight into the Deployment. `spec.replicas` is never written, so GitOps sees no drift.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from diffusion_api import demand
+from diffusion_api.spec import Spec
+from diffusion_api.status import Status
+from diffusion_operator.deployment import diagnosis, status
+from diffusion_operator.deployment.diagnosis import PodView
+from diffusion_operator.deployment.pods import PodReader
+from diffusion_operator.deployment.scaling import Reading, Scale, ScalingHistory
+from diffusion_operator.kube.client import KubeClient
+from diffusion_operator.kube.objects import CONFIG_MAP, NamespacedName, dig
+
+log = logging.getLogger(__name__)
+_GATEWAYS_SECONDS = 0.5  # Half of this is added to a wake, on average.
+_WORKERS_SECONDS = 3
+_RESOURCES_AT_ONCE = 32
+
+
+@dataclass
+class _Followed:
+    """One autoscaled resource, as its last reconcile saw it."""
+
+    history: ScalingHistory
+    workers: list[tuple[str, bool]] = field(default_factory=list)  # Each one's IP, and whether it is ready.
+    lacks_key_checker: bool = False
+    scale: Scale | None = None
+
+
+class Autoscaler:
+    """Reads the gateways' demand from a ConfigMap, and the workers' load over HTTP."""
+
+    def __init__(
+        self,
+        client: KubeClient,
+        pods: PodReader,
+        config_map: NamespacedName,
+        statuses: Mapping[NamespacedName, Status],
+        enqueue: Callable[[NamespacedName], None],
+    ) -> None:
+        self._client, self._pods, self._config_map = client, pods, config_map
+        self._statuses, self._enqueue = statuses, enqueue
+        self._followed: dict[NamespacedName, _Followed] = {}
+        self._gateways: dict[str, demand.Demand] = {}
+        self._failing = False
+
+    def scale_of(
+        self,
+        key: NamespacedName,
+        spec: Spec,
+        current: int | None,
+        workers: Sequence[PodView],
+        lacks_key_checker: bool,
+    ) -> Scale:
+        """For a reconcile. A new resource, whose `current` is None, starts a worker to show that it works."""
+        replicas = 1 if current is None else current
+        if key not in self._followed:
+            self._followed[key] = _Followed(ScalingHistory(spec, replicas, time.time()))
+        followed = self._followed[key]
+        followed.history.spec, followed.history.replicas = spec, replicas
+        followed.lacks_key_checker = lacks_key_checker
+        followed.workers = [
+            (address, view.ready)
+            for view in workers
+            if diagnosis.is_live(view.pod) and (address := dig(view.pod, "status", "podIP"))
+        ]
+        followed.scale = self._decide(key, followed)
+        followed.history.replicas = followed.scale.replicas  # The reconcile is about to apply it.
+        return followed.scale
+
+    def forget(self, key: NamespacedName) -> None:
+        self._followed.pop(key, None)
+
+    async def run(self) -> None:
+        async def repeat(read: Callable[[], Awaitable[None]], seconds: float) -> None:
+            while True:
+                await asyncio.sleep(seconds)
+                await read()
+
+        await asyncio.gather(
+            repeat(self.read_gateways, _GATEWAYS_SECONDS), repeat(self.read_workers, _WORKERS_SECONDS)
+        )
+
+    async def read_gateways(self) -> None:
+        if not any(followed.history.spec.gateway.expose for followed in self._followed.values()):
+            return
+        try:
+            found = await self._client.get(CONFIG_MAP, self._config_map)
+        except Exception as error:
+            if not self._failing:
+                log.warning("The ConfigMap %s/%s cannot be read: %r", *self._config_map, error)
+            found, self._failing = None, True
+        else:
+            self._failing = False
+        self._gateways = demand.current(dig(found, "data") or {}, time.time())
+        for key, followed in self._followed.items():
+            followed.history.note_requests(self._at_gateways(key), time.time())
+            self._enqueue_if_changed(key, followed)
+
+    async def read_workers(self) -> None:
+        at_once = asyncio.Semaphore(_RESOURCES_AT_ONCE)
+
+        async def read(key: NamespacedName, followed: _Followed) -> None:
+            async with at_once:
+                workers = followed.workers
+                loads = await asyncio.gather(*(self._pods.fetch_load(address) for address, _ in workers))
+            readings = [Reading(ready, load) for (_, ready), load in zip(workers, loads, strict=True)]
+            followed.history.note_readings(readings, self._at_gateways(key), time.time())
+            self._enqueue_if_changed(key, followed)
+
+        await asyncio.gather(*(read(key, followed) for key, followed in self._followed.items()))
+
+    def _at_gateways(self, key: NamespacedName) -> int:
+        return sum(entry.requests.get("/".join(key), 0) for entry in self._gateways.values())
+
+    def _enqueue_if_changed(self, key: NamespacedName, followed: _Followed) -> None:
+        if (scale := self._decide(key, followed)) != followed.scale:
+            followed.scale = scale
+            self._enqueue(key)
+
+    def _decide(self, key: NamespacedName, followed: _Followed) -> Scale:
+        return followed.history.decide(self._why_stay_awake(key, followed))
+
+    def _why_stay_awake(self, key: NamespacedName, followed: _Followed) -> str:
+        if not self._gateways:
+            return "No gateway runs that could wake the model: set gateway.enabled in the chart."
+        if followed.lacks_key_checker:
+            return "The key checker's pod is not ready, so no request could wake the model."
+        if status.is_true(self._statuses.get(key, Status()), "Stalled"):
+            return "The gateway does not wake a Stalled resource."
+        return ""

@@ -1,0 +1,82 @@
+"""Chooses an autoscaled resource's number of workers from its load. This module does no I/O.
+
+The count rises at once. It falls only when it has not been needed for `idleSeconds`, because a worker takes
+minutes to start again. An operator that restarts takes the present count as just needed.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from diffusion_api.load import Load
+from diffusion_api.spec import Autoscaling, Spec
+
+
+class Scale(NamedTuple):
+    """A number of workers, with a sentence for the status if something keeps it from being lower."""
+
+    replicas: int
+    note: str = ""
+
+
+class Reading(NamedTuple):
+    """What one running worker said of its load. `load` is None if it did not answer."""
+
+    ready: bool
+    load: Load | None
+
+
+class ScalingHistory:
+    """When each number of workers was last needed. `spec` must have `autoscaling`."""
+
+    def __init__(self, spec: Spec, replicas: int, now: float) -> None:
+        self.spec, self.replicas = spec, replicas  # Both are the caller's to keep up to date.
+        self._needed_at = {replicas: now}
+        self._is_blind = False
+
+    def note_requests(self, requests: int, now: float) -> None:
+        """This can only raise the count."""
+        bounds = self._bounds
+        workers = math.ceil(requests / (bounds.target_concurrency or self.spec.capacity))
+        self._note(min(workers, bounds.most), now)
+
+    def note_readings(self, readings: Sequence[Reading], at_gateways: int, now: float) -> None:
+        """Take fresh readings of all running workers. Only this can lower the count."""
+        loads = [reading.load for reading in readings if reading.load]
+        self.note_requests(at_gateways + sum(load.direct_requests for load in loads), now)
+        # A request may have come and gone since the last readings.
+        for load in loads:
+            self._note(1, now - load.idle_seconds)
+        if self.replicas and not any(load.serving for load in loads):
+            self._note(1, now)  # A model that is starting or broken must not pass for an idle one.
+        self._is_blind = any(reading.ready and not reading.load for reading in readings)
+        if self._is_blind:
+            self._note(self.replicas, now)
+        since = now - self._idle_seconds
+        self._needed_at = {count: at for count, at in self._needed_at.items() if at > since}
+
+    def decide(self, why_stay_awake: str) -> Scale:
+        """`why_stay_awake` is a sentence, if the model could not be woken again."""
+        bounds = self._bounds
+        replicas = min(max([bounds.min_replicas, *self._needed_at]), bounds.most)
+        if not replicas and self.replicas and why_stay_awake:
+            return Scale(1, f"One idle worker stays. {why_stay_awake}")
+        if self._is_blind and replicas > bounds.min_replicas:
+            return Scale(
+                replicas, "No worker is removed, since one does not answer GET /load. Is its image old?"
+            )
+        return Scale(replicas)
+
+    @property
+    def _bounds(self) -> Autoscaling:
+        assert self.spec.autoscaling
+        return self.spec.autoscaling
+
+    @property
+    def _idle_seconds(self) -> int:
+        store = self.spec.serving.job_store
+        # The job of a lost worker is in no worker's load until its lease has run out.
+        return max(self._bounds.idle_seconds, 2 * store.lease_seconds if store.uri else 0)
+
+    def _note(self, count: int, at: float) -> None:
+        self._needed_at[count] = max(at, self._needed_at.get(count, at))

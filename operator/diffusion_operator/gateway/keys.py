@@ -1,0 +1,79 @@
+"""Checks a client's API key before its request may wait or wake a model.
+
+The gateway reads no Secret. It asks one of the resource's own pods, a worker or else the key checker, with a
+request that any worker answers. The worker that gets the real request checks the key again.
+"""
+
+import asyncio
+import hashlib
+import time
+from dataclasses import replace
+
+import aiohttp
+
+from diffusion_operator.gateway.errors import Refusal, wrong_key
+from diffusion_operator.gateway.model import Model
+
+_TRUSTED_SECONDS = 30
+_MOST_REMEMBERED = 256
+_MOST_UNCHECKED = 64  # Requests for one model that wait until there is a pod to ask.
+_TIMEOUT = aiohttp.ClientTimeout(3)
+_ASK_AGAIN_SECONDS = 0.5
+
+
+async def require_key(model: Model, authorization: str | None, http: aiohttp.ClientSession) -> None:
+    """Raises a 401 unless the model needs no key, or this Authorization header holds one of its keys."""
+    if not model.settings.needs_key:
+        return
+    if not authorization:
+        raise wrong_key()
+    digest = hashlib.sha256(authorization.encode()).digest()
+    accepted_at = model.accepted_keys.get(digest)
+    if accepted_at and time.monotonic() < accepted_at + _TRUSTED_SECONDS:
+        return
+    verdict = await _ask(model, authorization, http)
+    if verdict is None and accepted_at:  # A known client goes on through a rollout that leaves no pod to ask.
+        return
+    if verdict is None:
+        verdict = await _wait_for_verdict(model, authorization, http)
+    model.accepted_keys.pop(digest, None)
+    if not verdict:
+        raise wrong_key()
+    model.accepted_keys[digest] = time.monotonic()
+    if len(model.accepted_keys) > _MOST_REMEMBERED:
+        del model.accepted_keys[next(iter(model.accepted_keys))]
+
+
+async def _ask(model: Model, authorization: str, http: aiohttp.ClientSession) -> bool | None:
+    """Whether the key is good, or None if no pod says."""
+    workers = sorted(model.workers.values(), key=lambda worker: worker.ending)
+    pods = [(worker.url, worker.headers) for worker in workers if worker.answers]
+    for url, headers in (*pods, *((url, {}) for url in model.key_checkers)):
+        try:
+            async with http.get(
+                f"{url}/v1/models",
+                headers=headers | {"Authorization": authorization},
+                timeout=_TIMEOUT,
+                allow_redirects=False,
+            ) as reply:
+                if reply.status in (200, 401):
+                    return reply.status == 200
+        except (aiohttp.ClientError, TimeoutError):
+            continue
+    return None
+
+
+async def _wait_for_verdict(model: Model, authorization: str, http: aiohttp.ClientSession) -> bool:
+    if model.unchecked >= _MOST_UNCHECKED:
+        message = f"No pod of {model.name} runs that could check the API key. Try again."
+        raise Refusal(503, message, "NotReady", retry_after=5)
+    model.unchecked += 1
+    try:
+        while True:
+            if refusal := model.refusal():  # Its message is only for those who have the key.
+                raise replace(refusal, message=f"The model {model.name} is not served: {refusal.code}.")
+            await asyncio.sleep(_ASK_AGAIN_SECONDS)
+            if (verdict := await _ask(model, authorization, http)) is not None:
+                return verdict
+    finally:
+        model.unchecked -= 1

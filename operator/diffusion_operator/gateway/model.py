@@ -1,0 +1,180 @@
+"""One exposed resource: its workers, and the queue of requests for them."""
+
+import asyncio
+import itertools
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Self, TypeVar
+
+from pydantic import ValidationError
+
+from diffusion_api.spec import Gateway, Parallel, Serving
+from diffusion_operator.gateway.errors import Refusal
+from diffusion_operator.gateway.worker import Worker
+from diffusion_operator.kube.objects import NamespacedName, Object, condition, dig, key_of, seconds
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+_RETRY_SECONDS = 5
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    """What the gateway needs of a resource."""
+
+    created: int
+    queue_size: int
+    timeout_seconds: int
+    max_body_bytes: int
+    capacity: int
+    needs_key: bool
+    shares_jobs: bool
+    autoscaled: bool
+    scaled_to_zero: bool  # By `spec.replicas`, so only something outside the operator can start a worker.
+    stalled: tuple[str, str] | None  # The reason and the message.
+
+    @classmethod
+    def of(cls, resource: Object) -> Self | None:
+        """None unless it is exposed. The workers of a spec with a fault elsewhere go on serving."""
+        spec, stalled = resource.get("spec") or {}, condition(resource, "Stalled")
+        if dig(spec, "gateway", "expose") is not True or "deletionTimestamp" in resource["metadata"]:
+            return None
+        try:
+            gateway, serving = (
+                Gateway.model_validate(spec["gateway"]),
+                Serving.model_validate(spec.get("serving", {})),
+            )
+            parallel = Parallel.model_validate(spec.get("parallel", {}))
+        except ValidationError as error:
+            log.warning("%s/%s is not served, since its spec is invalid: %s", *key_of(resource), error)
+            return None
+        is_current = stalled.get("observedGeneration") == resource["metadata"]["generation"]
+        return cls(
+            created=int(seconds(resource["metadata"]["creationTimestamp"])),
+            queue_size=gateway.queue_size,
+            timeout_seconds=serving.request_timeout_seconds,
+            max_body_bytes=serving.limits.max_body_bytes,
+            capacity=parallel.data_parallel_size * serving.max_concurrent_requests,
+            needs_key=serving.api_key_secret_ref is not None,
+            shares_jobs=serving.job_store.uri is not None,
+            autoscaled="autoscaling" in spec,
+            scaled_to_zero="autoscaling" not in spec and spec.get("replicas") == 0,
+            stalled=(stalled["reason"], stalled["message"])
+            if is_current and stalled["status"] == "True"
+            else None,
+        )
+
+
+class Model:
+    """Requests get workers in the order in which they came. `on_demand` hears when `requests` may change."""
+
+    def __init__(
+        self, key: NamespacedName, name: str, settings: Settings, on_demand: Callable[[], None]
+    ) -> None:
+        self.key, self.settings = key, settings
+        self.name = name  # What clients call it.
+        self.workers: dict[str, Worker] = {}  # By container.
+        self.key_checkers: list[str] = []  # Their URLs.
+        self.has_pods = False
+        self.accepted_keys: dict[bytes, float] = {}  # These two belong to `keys.py`.
+        self.unchecked = 0
+        self.running = 0
+        self._on_demand, self._removed = on_demand, False
+        self._queue: dict[int, asyncio.Future[Worker]] = {}
+        self._tickets = itertools.count()
+        self._awaiting_start = 0
+        self._changed = asyncio.Event()
+
+    @property
+    def waiting(self) -> int:
+        return len(self._queue) + self._awaiting_start
+
+    @property
+    def requests(self) -> int:
+        """For the autoscaler. Any number of requests about video jobs need only one worker."""
+        return len(self._queue) + self.running + min(1, self._awaiting_start)
+
+    def refusal(self) -> Refusal | None:
+        """Why no request should wait for a worker, if that is so."""
+        if self._removed:
+            return Refusal(
+                404, f"The model {self.name} has been deleted or hidden.", "model_not_found", "model"
+            )
+        live = any((worker.ready or worker.serving) and not worker.ending for worker in self.workers.values())
+        if self.settings.stalled and not live:
+            reason, message = self.settings.stalled
+            return Refusal(503, f"The model {self.name} is Stalled. {message}", reason)
+        return None
+
+    def join_queue(self) -> int:
+        """A ticket, which keeps a request's place if it must wait again. A full queue raises a 429."""
+        if self.waiting >= self.settings.queue_size:
+            message = f"The queue of {self.name} is full. Try again after Retry-After seconds."
+            raise Refusal(429, message, "QueueFull", retry_after=_RETRY_SECONDS)
+        return next(self._tickets)
+
+    async def acquire(self, ticket: int) -> Worker:
+        """Wait for a worker that has room. The caller must `release` it."""
+        turn: asyncio.Future[Worker] = asyncio.get_running_loop().create_future()
+        self._queue[ticket] = turn
+        self.update()
+        try:
+            return await turn
+        except asyncio.CancelledError:
+            if turn.done() and not turn.cancelled() and not turn.exception():
+                self.release(turn.result())
+            raise
+        finally:
+            self._queue.pop(ticket, None)
+            self._on_demand()
+
+    def release(self, worker: Worker) -> None:
+        worker.sent -= 1
+        self.running -= 1
+        self.update()
+
+    async def until_awake(self, find: Callable[[], T | None]) -> T:
+        """The first true result of `find`. This is for a request that needs a worker, but no room on it."""
+        if found := find():
+            return found
+        self.join_queue()
+        self._awaiting_start += 1
+        try:
+            self._on_demand()
+            while not (found := find()):
+                if refusal := self.refusal():
+                    raise refusal
+                await self._changed.wait()
+            return found
+        finally:
+            self._awaiting_start -= 1
+            self._on_demand()
+
+    def update(self) -> None:
+        """Call this after any change. It gives the free workers to the requests that have waited longest."""
+        refusal = self.refusal()
+        while self._queue and (refusal or (worker := self._freest())):
+            if (turn := self._queue.pop(min(self._queue))).done():
+                continue
+            if refusal:
+                turn.set_exception(replace(refusal))
+            elif worker:
+                worker.sent += 1
+                self.running += 1
+                turn.set_result(worker)
+        self._changed.set()
+        self._changed.clear()
+        self._on_demand()
+
+    def remove(self) -> None:
+        """Refuse the requests that wait. Those that run are finished."""
+        self._removed = True
+        for worker in self.workers.values():
+            worker.close()
+        self.workers = {}
+        self.update()
+
+    def _freest(self) -> Worker | None:
+        free = (worker for worker in self.workers.values() if worker.has_room)
+        return min(free, key=lambda worker: worker.sent / worker.capacity, default=None)

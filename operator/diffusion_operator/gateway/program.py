@@ -1,0 +1,74 @@
+"""Runs the gateway: lists the resources and pods, serves, and finishes its requests before it ends."""
+
+import asyncio
+import logging
+import signal
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from aiohttp import web
+
+from diffusion_operator.controller.informer import Informer
+from diffusion_operator.controller.tasks import first_of
+from diffusion_operator.deployment.kinds import RESOURCE
+from diffusion_operator.deployment.resources.metadata import RESOURCE_LABEL
+from diffusion_operator.gateway import app, upstream
+from diffusion_operator.gateway.demand import DemandPublisher
+from diffusion_operator.gateway.directory import Directory
+from diffusion_operator.gateway.intake import Intake
+from diffusion_operator.gateway.metrics import Metrics
+from diffusion_operator.gateway.upload import Spool
+from diffusion_operator.kube.client import KubeClient, load_configuration
+from diffusion_operator.kube.objects import POD, NamespacedName
+
+log = logging.getLogger(__name__)
+_BACKLOG = 2048
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The gateway's settings, from its flags and environment."""
+
+    home_namespace: str
+    namespaces: Sequence[str]  # Empty means all.
+    host: str | None  # None means every address.
+    port: int
+    demand: NamespacedName
+    identity: str
+    spool_bytes: int
+    drain_seconds: float
+
+
+async def run(settings: Settings) -> None:
+    """Serve until SIGTERM or SIGINT. A second signal ends the open requests."""
+    draining, forced = asyncio.Event(), asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(
+            number, lambda: (forced if draining.is_set() else draining).set()
+        )
+    async with KubeClient(await load_configuration()) as client, upstream.open_session() as http:
+        directory = Directory(settings.home_namespace, http)
+        metrics = Metrics(directory.models)
+        publisher = DemandPublisher(client, settings.demand, settings.identity, directory.models)
+        directory.on_demand, directory.on_removal = publisher.changed.set, metrics.forget
+        informers = []
+        scopes: Sequence[str | None] = settings.namespaces or [None]
+        for scope in scopes:
+            informers.append(Informer(client, POD, scope, directory.on_pod, labelSelector=RESOURCE_LABEL))
+            informers.append(Informer(client, RESOURCE, scope, directory.on_resource))
+        for informer in informers:  # Before it listens, or it would say that a model does not exist.
+            await informer.list()
+        runner = app.create_runner(Intake(directory, http, Spool(settings.spool_bytes), metrics), draining)
+        following = (informer.follow() for informer in informers)
+        await first_of(_serve(runner, settings, draining), forced.wait(), publisher.run(), *following)
+        await publisher.withdraw()
+
+
+async def _serve(runner: web.AppRunner, settings: Settings, draining: asyncio.Event) -> None:
+    await runner.setup()
+    await web.TCPSite(runner, settings.host, settings.port, backlog=_BACKLOG).start()
+    log.info("Listening on %s port %d", *runner.addresses[0][:2])
+    await draining.wait()
+    log.info("Draining: taking requests for %g more seconds, then finishing them", settings.drain_seconds)
+    await asyncio.sleep(settings.drain_seconds)
+    await runner.cleanup()

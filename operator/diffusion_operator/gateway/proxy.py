@@ -1,0 +1,168 @@
+"""Sends one client's request to a worker, and the worker's reply back."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import asynccontextmanager
+
+import aiohttp
+from aiohttp import web
+
+from diffusion_api import load
+from diffusion_api.reasons import Reason
+from diffusion_operator.gateway import event_stream, keys
+from diffusion_operator.gateway.errors import Refusal
+from diffusion_operator.gateway.metrics import Metrics
+from diffusion_operator.gateway.model import Model
+from diffusion_operator.gateway.tracing import TRACE
+from diffusion_operator.gateway.upload import Upload
+from diffusion_operator.gateway.upstream import Answer
+from diffusion_operator.gateway.worker import Worker
+
+_PASSED_ON = ("Authorization", "Content-Type", "Range", "If-Range")
+_ATTEMPTS = 2
+# With these codes a worker has not begun the request, so trying another is no second attempt.
+_NOT_BEGUN = ("NotReady", "Draining", load.MISDIRECTED)
+_ABOUT_THE_JOB = ("WorkerUnreachable", Reason.JOB_STORE_UNAVAILABLE)  # Any other worker would say the same.
+_OUTSIDE_SCALER_SECONDS = 120  # How long an HPA or KEDA gets to notice a queue, if replicas is 0.
+
+
+class Exchange:
+    """One request for one model. If a worker fails before it has answered, another gets one more attempt."""
+
+    def __init__(
+        self, request: web.Request, model: Model, http: aiohttp.ClientSession, metrics: Metrics
+    ) -> None:
+        self._request, self.model, self._http, self._metrics = request, model, http, metrics
+        self.path, self.query = request.path, dict(request.query)
+        self.headers = {name: request.headers[name] for name in _PASSED_ON if name in request.headers}
+        self.headers["X-Request-Id"] = request[TRACE].id
+        self.upload: Upload | None = None
+        self.relays_body = False  # Unless this is set, a reply is small JSON, and is read at once.
+        self._failures = 0
+
+    @asynccontextmanager
+    async def deadline(self) -> AsyncIterator[None]:
+        """The resource's own deadline, which covers the wait at the gateway too."""
+        seconds, model = self.model.settings.timeout_seconds, self.model
+        loop = asyncio.get_running_loop()
+
+        def give_up_if_unscaled() -> None:
+            if model.settings.scaled_to_zero and not model.has_pods:
+                timeout.reschedule(0)
+
+        check = loop.call_later(_OUTSIDE_SCALER_SECONDS, give_up_if_unscaled)
+        try:
+            async with asyncio.timeout(seconds) as timeout:
+                yield
+        except TimeoutError:
+            if model.settings.scaled_to_zero:
+                message = f"The model {model.name} has replicas: 0. Raise that, or set autoscaling."
+                raise Refusal(503, message, Reason.SCALED_TO_ZERO) from None
+            raise Refusal(504, f"The request passed its deadline of {seconds} seconds.", "Timeout") from None
+        finally:
+            check.cancel()
+
+    async def require_key(self) -> None:
+        await keys.require_key(self.model, self.headers.get("Authorization"), self._http)
+
+    async def offer(self) -> tuple[Answer, Worker]:
+        """Wait in the queue until a worker takes the request. The caller must release that worker."""
+        model, ticket, began = self.model, self.model.join_queue(), time.monotonic()
+        try:
+            while True:
+                sent_at = None
+                worker = await model.acquire(ticket)
+                sent_at = time.monotonic()
+                try:
+                    answer = await self.send(worker, {load.OFFER_HEADER: "true"})
+                except BaseException:
+                    model.release(worker)
+                    raise
+                if answer and answer.status != 429:
+                    return answer, worker
+                worker.wait_for_room()
+                model.release(worker)
+        finally:
+            self._request[TRACE].queued_seconds = (sent_at or time.monotonic()) - began
+
+    async def to_any(self, choose: Callable[[], Awaitable[Worker]]) -> Answer:
+        """For a request that needs no room on its worker."""
+        while not (answer := await self.send(await choose())):
+            pass
+        return answer
+
+    async def send(self, worker: Worker, more_headers: Mapping[str, str] | None = None) -> Answer | None:
+        """The worker's answer, or None if another worker should be tried."""
+        try:
+            answer = await self._ask(worker, more_headers or {})
+        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError):
+            worker.doubt()
+            return None
+        except aiohttp.ClientError:
+            if self._note_failure(worker):
+                return None
+            raise _worker_failed("Two workers ended before they had answered") from None
+        if answer.status == 401:
+            self.model.accepted_keys.clear()
+        if answer.status not in (421, 502, 503) or answer.code in _ABOUT_THE_JOB:
+            return answer
+        if answer.code in _NOT_BEGUN:
+            worker.doubt()
+            return None
+        return None if self._note_failure(worker) else answer
+
+    async def relay(self, answer: Answer, begun: web.StreamResponse | None = None) -> web.StreamResponse:
+        """Pass a reply on as it arrives. `begun` is a stream that the gateway has already opened."""
+        async with answer.reply:
+            if answer.status >= 400:
+                return web.Response(body=answer.body, status=answer.status, headers=answer.headers)
+            response = begun or web.StreamResponse(status=answer.status, headers=answer.headers)
+            await response.prepare(self._request)
+            tail = b"\n\n"
+            while True:
+                try:
+                    if not (chunk := await answer.reply.content.readany()):
+                        return response
+                except aiohttp.ClientError:
+                    await self._break_off(response, between_events=answer.is_stream and tail == b"\n\n")
+                    return response
+                await response.write(chunk)
+                tail = (tail + chunk[-2:])[-2:]
+
+    async def _ask(self, worker: Worker, more_headers: Mapping[str, str]) -> Answer:
+        headers = {**self.headers, **worker.headers, **more_headers}
+        if self.upload:
+            headers["Content-Length"] = str(self.upload.size)
+        reply = await self._http.request(
+            self._request.method,
+            worker.url + self.path,
+            params=self.query,
+            headers=headers,
+            data=self.upload.payload() if self.upload else None,
+            allow_redirects=False,
+        )
+        answer = Answer(reply)
+        if answer.status >= 400 or not self.relays_body:
+            await answer.read()
+        return answer
+
+    def _note_failure(self, worker: Worker) -> bool:
+        """Returns whether the request has an attempt left."""
+        worker.doubt()
+        self._failures += 1
+        if self._failures < _ATTEMPTS:
+            self._metrics.retries.labels(*self.model.key).inc()
+        return self._failures < _ATTEMPTS
+
+    async def _break_off(self, response: web.StreamResponse, between_events: bool) -> None:
+        """The worker has ended in the middle of its reply. The client must not take that for the whole."""
+        self._request[TRACE].status = 502
+        if between_events:
+            await event_stream.send(response, "error", _worker_failed("The worker ended in mid-stream").body)
+        elif transport := self._request.transport:
+            transport.abort()
+
+
+def _worker_failed(what: str) -> Refusal:
+    return Refusal(502, f"{what}. The resource's status may say why.", "WorkerFailed")

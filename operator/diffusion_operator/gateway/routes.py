@@ -1,0 +1,92 @@
+"""The routes that list models, and those whose clients wait for an image or a video."""
+
+from collections.abc import Mapping
+from contextlib import AsyncExitStack, nullcontext
+from functools import partial
+
+from aiohttp import web
+
+from diffusion_operator.gateway import event_stream
+from diffusion_operator.gateway.errors import Refusal
+from diffusion_operator.gateway.event_stream import EventStream
+from diffusion_operator.gateway.intake import Intake
+from diffusion_operator.gateway.model import Model
+from diffusion_operator.gateway.tracing import TRACE
+
+
+def routes(intake: Intake) -> list[web.RouteDef]:
+    return [
+        web.get("/v1/models", partial(_list_models, intake), allow_head=False),
+        web.get("/v1/models/{name:.+}", partial(_describe_model, intake), allow_head=False),
+        web.post("/v1/images/generations", partial(_generate, intake, "image_generation")),
+        web.post("/v1/images/edits", partial(_generate, intake, "image_edit")),
+        web.post("/v1/videos/sync", partial(_generate, intake, None)),
+    ]
+
+
+async def _list_models(intake: Intake, request: web.Request) -> web.Response:
+    models = sorted(intake.directory.models.values(), key=lambda model: model.name)
+    return web.json_response({"object": "list", "data": list(map(_entry, models))})
+
+
+async def _describe_model(intake: Intake, request: web.Request) -> web.StreamResponse:
+    """A worker's full description, if one runs. No model is woken for it."""
+    exchange = intake.exchange_with(request, request.match_info["name"])
+    model = exchange.model
+    exchange.path = f"/v1/models/{model.key.name}"
+    async with exchange.deadline():
+        await exchange.require_key()
+        for worker in [worker for worker in model.workers.values() if worker.takes_work]:
+            if answer := await exchange.send(worker):
+                return answer.with_json(answer.json | (_entry(model) if answer.status == 200 else {}))
+    return web.json_response(_entry(model))
+
+
+def _entry(model: Model) -> dict[str, object]:
+    if any(worker.takes_work for worker in model.workers.values()):
+        state = "serving"
+    elif model.settings.stalled:
+        state = "stalled"
+    else:
+        state = "starting" if model.has_pods else "idle" if model.settings.autoscaled else "stopped"
+    created = model.settings.created
+    return {
+        "id": model.name,
+        "object": "model",
+        "created": created,
+        "owned_by": "diffusion-operator",
+        "status": state,
+    }
+
+
+async def _generate(intake: Intake, event_kind: str | None, request: web.Request) -> web.StreamResponse:
+    async with AsyncExitStack() as while_running:
+        exchange, fields = await while_running.enter_async_context(intake.upload(request))
+        exchange.relays_body = True
+        stream = EventStream(request, event_kind) if event_kind and fields.stream else None
+        try:
+            async with exchange.deadline():
+                await exchange.require_key()
+                with stream.keeping_alive() if stream else nullcontext():
+                    answer, worker = await exchange.offer()
+            while_running.callback(exchange.model.release, worker)
+            begun = stream.response if stream and stream.response.prepared else None
+            if begun and not answer.is_stream:
+                answer.reply.close()
+                return await _end_with_error(request, begun, answer.status, answer.json)
+        except Refusal as refusal:
+            if not (stream and stream.response.prepared):
+                raise
+            return await _end_with_error(request, stream.response, refusal.status, refusal.body)
+        if answer.is_stream:
+            return await exchange.relay(answer, begun)
+    # The worker has finished, so a slow client no longer keeps it from the next request.
+    return await exchange.relay(answer)
+
+
+async def _end_with_error(
+    request: web.Request, response: web.StreamResponse, status: int, body: Mapping[str, object]
+) -> web.StreamResponse:
+    request[TRACE].status = status
+    await event_stream.send(response, "error", body)
+    return response

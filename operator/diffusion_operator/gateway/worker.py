@@ -1,0 +1,105 @@
+"""What the gateway knows of one running worker container."""
+
+import asyncio
+from collections.abc import Callable
+
+import aiohttp
+
+from diffusion_api import load
+from diffusion_api.load import Load
+
+_ASK_AGAIN_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 1.0
+_OLD_WORKER_SECONDS = 1  # An older image cannot say when it has room, so it is left alone for this long.
+_ANSWER_SECONDS = 3
+
+
+class Worker:
+    """A worker gets requests from the moment that it serves, which is seconds before its pod is Ready.
+
+    After it has refused an offer or failed, it gets none until it says that it has room. `on_change` is
+    called whenever it may have.
+    """
+
+    def __init__(
+        self, model: str, url: str, capacity: int, http: aiohttp.ClientSession, on_change: Callable[[], None]
+    ) -> None:
+        self.url, self.capacity = url, capacity
+        self.tag: str | None = None  # None until it has answered, and for an image that has no /load.
+        self.ready = self.ending = False  # These are what its pod says.
+        self.serving = self.answers = False  # These are what it last said itself.
+        self.sent = 0  # This gateway's requests that it is running.
+        self._model, self._http, self._on_change = model, http, on_change
+        self._closed = False
+        self._asking: asyncio.Task[None] | None = None
+        self.wait_for_room()
+
+    @property
+    def takes_work(self) -> bool:
+        return self.serving and not self.ending
+
+    @property
+    def has_room(self) -> bool:
+        return self.takes_work and not self._asking and self.sent < self.capacity
+
+    @property
+    def headers(self) -> dict[str, str]:
+        """What each request to it must carry."""
+        return {load.WORKER_HEADER: self.tag} if self.tag else {}
+
+    def wait_for_room(self) -> None:
+        if not self._asking:
+            self._ask_after(_OLD_WORKER_SECONDS if self.serving and not self.tag else 0)
+
+    def doubt(self) -> None:
+        """It has failed, or its pod is no longer Ready. It gets nothing until it has answered again."""
+        self.serving = self.answers = False
+        self._ask_after(_ASK_AGAIN_SECONDS)
+
+    def close(self) -> None:
+        self._closed = self.ending = True
+        if self._asking:
+            self._asking.cancel()
+
+    async def read_load(self, wait: bool = False) -> Load | None:
+        """Its load now. This also brings `serving` and `answers` up to date."""
+        timeout = aiohttp.ClientTimeout(_ANSWER_SECONDS + wait * load.WAIT_SECONDS)
+        try:
+            async with self._http.get(
+                self.url + load.PATH, params={"wait": str(wait)}, timeout=timeout, allow_redirects=False
+            ) as reply:
+                fits = (reply.content_length or load.MAX_BYTES) < load.MAX_BYTES
+                found, is_old = Load.parse(await reply.read() if fits else b""), reply.status == 404
+        except (aiohttp.ClientError, TimeoutError):
+            found, is_old = None, False
+        if found and found.model == self._model and self.tag in (None, found.worker):
+            self.tag, self.capacity, self.serving, self.answers = (
+                found.worker,
+                found.capacity,
+                found.serving,
+                True,
+            )
+            return found
+        self.answers = is_old and not self.tag
+        self.serving = self.answers and self.ready
+        return None
+
+    def _ask_after(self, delay: float) -> None:
+        if self._asking:
+            self._asking.cancel()
+        if not self._closed:
+            self._asking = asyncio.create_task(self._ask_until_room(delay))
+
+    async def _ask_until_room(self, delay: float) -> None:
+        await asyncio.sleep(delay)
+        while True:
+            found = await self.read_load(wait=self.answers)
+            # An ending worker will never have room, and an open request would keep it from exiting.
+            if (found.has_room or self.ending) if found else self.serving:
+                break
+            self._on_change()
+            if not found:
+                await asyncio.sleep(
+                    delay := min(max(_ASK_AGAIN_SECONDS, 1.2 * delay), _LONGEST_PAUSE_SECONDS)
+                )
+        self._asking = None
+        self._on_change()

@@ -1,0 +1,169 @@
+"""Real gateways before real worker apps, whose ranks the tests step by hand. The tests play the watch."""
+
+import asyncio
+import itertools
+import socket
+from dataclasses import replace
+
+import httpx
+import openai
+from aiohttp import web
+
+from diffusion_api.api_keys import ApiKeys
+from diffusion_operator.deployment.resources import key_checker as checker_manifests
+from diffusion_operator.deployment.resources import metadata
+from diffusion_operator.gateway import app, key_checker, upstream
+from diffusion_operator.gateway.directory import Directory
+from diffusion_operator.gateway.intake import Intake
+from diffusion_operator.gateway.metrics import Metrics
+from diffusion_operator.gateway.upload import Spool
+from diffusion_operator.kube.objects import NamespacedName
+from tests.worker.job_replicas import CAPABILITIES, Replica, until
+
+HOME = "home"
+KEYED = {"serving": {"apiKeySecretRef": {"name": "keys"}}}
+
+
+def key_of(name):
+    namespace, _, name = name.rpartition("/")
+    return NamespacedName(namespace or HOME, name)
+
+
+class Gateway:
+    def __init__(self, http, port):
+        self.directory, self.spool = Directory(HOME, http, port), Spool(2**26)
+        self.metrics = Metrics(self.directory.models)
+        self.directory.on_removal = self.metrics.forget
+        self.draining = asyncio.Event()
+        self.runner = app.create_runner(Intake(self.directory, http, self.spool, self.metrics), self.draining)
+
+    async def start(self, stack):
+        await self.runner.setup()
+        self.runner._shutdown_timeout = 0.1
+        stack.push_async_callback(self.runner.cleanup)
+        await web.TCPSite(self.runner, "127.0.0.1", 0).start()
+        self.port = self.runner.addresses[0][1]
+        url = f"http://127.0.0.1:{self.port}"
+        self.http = httpx.AsyncClient(base_url=url, trust_env=False, verify=False, timeout=60)
+        own = openai.DefaultAsyncHttpxClient(trust_env=False, verify=False)
+        self.client = openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="key", max_retries=0, http_client=own)
+        stack.push_async_callback(self.http.aclose)
+        stack.push_async_callback(self.client.close)
+        return self
+
+    def model(self, name="toy"):
+        return self.directory.models[key_of(name)]
+
+    def draw(self, model="toy", key="key", **fields):
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        body = {"model": model, "prompt": "a circle"} | fields
+        return asyncio.ensure_future(self.http.post("/v1/images/generations", json=body, headers=headers))
+
+    async def queue(self, **fields):
+        """Send a request, and return once it waits."""
+        model = self.model(fields.get("model", "toy"))
+        before, request = model.waiting, self.draw(**fields)
+        await until(lambda: model.waiting > before)
+        return request
+
+    def metric(self, metric, **labels):
+        return self.metrics.registry.get_sample_value(
+            f"diffusion_gateway_{metric}", {"namespace": HOME, "name": "toy"} | labels
+        )
+
+
+class World:
+    """Each pod has its own loopback address, and all have one port."""
+
+    def __init__(self, stack, folder):
+        self._stack, self._folder, self._numbers = stack, folder, itertools.count(2)
+        self._port = stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
+        self.gateways = []
+
+    async def gateway(self):
+        http = await self._stack.enter_async_context(upstream.open_session())
+        self.gateways.append(gateway := await Gateway(http, self._port).start(self._stack))
+        self._stack.callback(lambda: [model.remove() for model in gateway.directory.models.values()])
+        return gateway
+
+    def apply(self, name="toy", status=None, **spec):
+        key = key_of(name)
+        found = {
+            "metadata": key._asdict() | {"generation": 1, "creationTimestamp": "2026-01-01T00:00:00Z"},
+            "spec": {"replicas": 1, "gateway": {"expose": True}} | spec,
+            "status": status or {},
+        }
+        for gateway in self.gateways:
+            gateway.directory.on_resource(key, found)
+
+    def listen(self, address=None):
+        return socket.create_server((address or f"127.0.0.{next(self._numbers)}", self._port))
+
+    async def worker(self, name="toy", video=False, key=None, listener=None, announce=True, **serving):
+        listener, keys = listener or self.listen(), key and self._keys(key)
+        address, folder = listener.getsockname()[0], self._folder / f"jobs-{next(self._numbers)}"
+        worker = Replica(
+            listener, self._folder, keys=keys, name=key_of(name).name, jobs_dir=folder, **serving
+        )
+        worker.supervisor.capabilities = (
+            CAPABILITIES if video else replace(CAPABILITIES, video=False, tasks=_IMAGES)
+        )
+        worker.http.base_url = f"http://{address}:{self._port}"
+        await worker.start()
+        self._stack.push_async_callback(worker.kill)
+        worker.pod = self.pod(name, address)
+        if announce:
+            self.show(worker.pod)
+            await until(lambda: all(self._knows(gateway, name, address) for gateway in self.gateways))
+        return worker
+
+    async def key_checker(self, name="toy", key="key"):
+        runner, listener = web.AppRunner(key_checker.create_app(self._keys(key))), self.listen()
+        await runner.setup()
+        self._stack.push_async_callback(runner.cleanup)
+        await web.SockSite(runner, listener).start()
+        self.show(self.pod(name, listener.getsockname()[0], checker=True))
+
+    def pod(self, name, address, checker=False):
+        key = key_of(name)
+        kind = {"app.kubernetes.io/name": "diffusion-key-checker"} if checker else metadata.selector(key.name)
+        owner = checker_manifests.name_for(key.name) if checker else key.name
+        return {
+            "metadata": {
+                "namespace": key.namespace,
+                "name": address,
+                "uid": address,
+                "labels": metadata.labels(key.name) | kind | {"pod-template-hash": "abc"},
+                "ownerReferences": [{"kind": "ReplicaSet", "name": f"{owner}-abc"}],
+            },
+            "status": {
+                "podIP": address,
+                "conditions": [{"type": "Ready", "status": "True"}],
+                "containerStatuses": [{"name": "worker", "state": {"running": {}}}],
+            },
+        }
+
+    def show(self, pod, deleted=False):
+        key = NamespacedName(pod["metadata"]["namespace"], pod["metadata"]["name"])
+        for gateway in self.gateways:
+            gateway.directory.on_pod(key, None if deleted else pod)
+
+    def _keys(self, key):
+        return ApiKeys.from_environment({"DIFFUSION_API_KEY": key}, True)
+
+    def _knows(self, gateway, name, address):
+        return any(w.has_room and f"//{address}:" in w.url for w in gateway.model(name).workers.values())
+
+
+_IMAGES = {
+    task: {name: each for name, each in arguments.items() if name != "num_frames"}
+    for task, arguments in CAPABILITIES.tasks.items()
+}
+
+
+def crash(worker):
+    """Its connections are reset and its port is closed, as when its process is killed."""
+    for server in worker._server.servers:
+        server.close()
+    for connection in list(worker._server.server_state.connections):
+        connection.transport.abort()
