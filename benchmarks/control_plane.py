@@ -21,7 +21,7 @@ from typing import Any
 import httpx
 import yaml
 
-from benchmarks.common import BIN, ROOT, Figures, metric, p95, running, seconds_until
+from benchmarks.common import BIN, ROOT, Figures, metric, p95, peak_megabytes, running, seconds_until
 from diffusion_api import names
 from diffusion_operator.deployment.kinds import RESOURCE
 from diffusion_operator.deployment.resources.metadata import RESOURCE_LABEL
@@ -156,12 +156,9 @@ def measure(bench: Bench) -> Iterator[Figures]:
         bench.settle()
         before = bench.writes()
         time.sleep(10)
-        peak = next(
-            line for line in Path(f"/proc/{pid}/status").read_text().splitlines() if line.startswith("VmHWM")
-        )
         yield {
             "writes in 10 idle seconds": bench.writes() - before,
-            "peak memory, MB": int(peak.split()[1]) * 1024 / 1e6,
+            "peak memory, MB": peak_megabytes(pid),
         }
     with bench.operating("thousand"):
         seconds = bench.until_reconciled(1024)

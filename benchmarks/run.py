@@ -168,6 +168,14 @@ def uploads() -> Iterator[Figures]:
 
 
 def control_plane() -> Iterator[Figures]:
+    yield from _in_a_cluster("benchmarks.control_plane")
+
+
+def gateway() -> Iterator[Figures]:
+    yield from _in_a_cluster("benchmarks.gateway")
+
+
+def _in_a_cluster(module: str) -> Iterator[Figures]:
     cluster, env = (
         str(ROOT / "dev/cluster"),
         os.environ | {"DIFFUSION_CLUSTER_DIR": str(ROOT / ".local/bench-cluster")},
@@ -176,7 +184,7 @@ def control_plane() -> Iterator[Figures]:
         if (started := subprocess.run([cluster, "up"], env=env)).returncode == _NO_CLUSTER:
             return
         started.check_returncode()
-        command = [cluster, "exec", sys.executable, "-m", "benchmarks.control_plane"]
+        command = [cluster, "exec", sys.executable, "-m", module]
         yield from map(json.loads, subprocess.check_output(command, env=env, cwd=ROOT).splitlines())
     finally:
         subprocess.run([cluster, "down"], env=env, check=True)
@@ -200,6 +208,7 @@ BENCHMARKS: dict[str, Callable[[], Iterator[Figures]]] = {
         serving,
         uploads,
         control_plane,
+        gateway,
     )
 }
 

@@ -6,7 +6,10 @@ from tests.gateway.harness import World
 
 
 @pytest.fixture
-async def world(tmp_path):
+async def world(tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        "diffusion_api.load.WAIT_SECONDS", 0.5
+    )  # A worker's shutdown waits for such a request.
     async with AsyncExitStack() as stack:
         yield World(stack, tmp_path)
 

@@ -45,7 +45,7 @@ async def test_models_are_listed_with_their_state_and_described_by_a_worker(worl
 @pytest.mark.parametrize("name", ["hidden", "other/toy", "127.0.0.1:80/toy", "a/home/toy", "é\n"])
 async def test_a_name_that_is_not_exposed_is_a_404(name, world, gateway):
     world.apply("hidden", gateway={"expose": False})
-    with pytest.raises(openai.NotFoundError, match="gateway.expose"):
+    with pytest.raises(openai.NotFoundError, match=r"gateway\.expose"):
         await gateway.client.images.generate(model=name, prompt="a")
 
 
@@ -113,7 +113,7 @@ async def test_an_upload_reaches_the_worker_whole(form, world, gateway):
         )
         assert reply.status_code == 200
         return
-    assert worker.rank.runs[0].images["image"].tobytes() == image.tobytes()
+    assert worker.rank.runs[0].arguments["image"].tobytes() == image.tobytes()
 
 
 async def test_a_waiting_upload_is_not_held_in_memory(gateway):
@@ -175,8 +175,12 @@ def test_a_file_that_looks_like_a_field_is_not_one():
 
 @pytest.mark.parametrize(
     ("body", "kind"),
-    [(b"[" * 10**6, ""), (b"junk", "multipart/form-data; boundary=b"), (b"", "multipart/form-data")],
-    ids=["brackets", "no parts", "no boundary"],
+    [
+        (b"[" * 10**6, ""),
+        (b"--b\r\nno header\r\n\r\n", "multipart/form-data; boundary=b"),
+        (b"", "multipart/form-data"),
+    ],
+    ids=["brackets", "bad header", "no boundary"],
 )
 def test_a_malformed_body_is_refused(body, kind):
     with pytest.raises(Refusal, match="cannot be read"):

@@ -99,7 +99,8 @@ async def test_a_new_operator_keeps_the_count_and_writes_nothing(cluster):
     await after(cluster, 1, 3)
     cluster.start_operator("image:1")
     await cluster.reconcile()
-    assert (cluster.client.sent, await after(cluster, 99, 0), await after(cluster, 2, 0)) == ([], 3, 0)
+    assert cluster.client.sent == []
+    assert (await after(cluster, 99, 0), await after(cluster, 2, 0)) == (3, 0)
 
 
 async def test_an_invalid_spec_keeps_its_workers(cluster):

@@ -1,0 +1,104 @@
+"""Two models behind one URL, with real workers, the chart's gateway and OpenAI's client."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import openai
+import pytest
+
+from diffusion_operator.deployment.kinds import RESOURCE
+from diffusion_operator.kube.objects import POD
+from tests.cluster.harness import SYSTEM, Space, worker_env
+from tests.support import eventually, pixels_of
+
+GATEWAY = "diffusion-operator-gateway"
+EXPOSED = {"gateway": {"expose": True}}
+
+
+@pytest.fixture(scope="module")
+def url(cluster):
+    outside = ("gateway.ingress.enabled=true", "gateway.ingress.host=images.example")
+    cluster.helm("gateway.enabled=true", *outside, "networkPolicy.workers.namespaces={default}")
+    yield f"{Space(cluster, SYSTEM).url(GATEWAY)}/v1"
+    cluster.helm()
+    cluster.kubectl(f"-n {SYSTEM} delete pods -l app.kubernetes.io/name=diffusion-gateway --grace-period=1")
+
+
+def client(url, key="unused"):
+    """It never tries a request again, so each failure shows."""
+    http = openai.DefaultHttpxClient(trust_env=False)
+    return openai.OpenAI(base_url=url, api_key=key, max_retries=0, timeout=240, http_client=http)
+
+
+def draw(by, model, steps=1):
+    reply = by.images.generate(
+        model=model, prompt="a red circle", extra_body={"seed": 1, "num_inference_steps": steps}
+    )
+    return pixels_of(reply.data[0].b64_json)
+
+
+def test_one_model_wakes_and_sleeps_and_another_loses_no_request_to_a_rollout_a_drain_or_a_kill(space, url):
+    cluster, sleepy, steady = space.cluster, f"{space.name}/sleepy", f"{space.name}/steady"
+    space.create("secrets", "keys", stringData={"token": "old"})
+    keyed = {"serving": {"apiKeySecretRef": {"name": "keys"}}}
+    space.deploy("sleepy", autoscaling={"minReplicas": 0, "idleSeconds": 2}, **keyed, **EXPOSED)
+    # The slow link makes a request last, so that each ending worker has one.
+    space.deploy("steady", replicas=2, accelerator={"linkRate": "4M"}, **EXPOSED)
+    space.deploy("hidden", replicas=0)
+    space.wait("steady", readyReplicas=2)
+    space.wait("sleepy", reason="Idle", replicas=0)
+    assert [model.id for model in client(url).models.list()] == [sleepy, steady]
+
+    with pytest.raises(openai.AuthenticationError):
+        draw(client(url, "wrong"), sleepy)
+    assert space.get(RESOURCE, "sleepy")["status"]["desiredReplicas"] == 0
+    expected = draw(client(url), steady)
+    assert (draw(client(url, "old"), sleepy) == expected).all()
+    space.wait("sleepy", reason="Idle", replicas=0)
+    assert space.get(RESOURCE, "sleepy")["metadata"]["generation"] == 1
+
+    def load():
+        images, own = [], client(url)
+        while not done.is_set():
+            images.append(draw(own, steady))
+        return images
+
+    def replaced(pod):
+        eventually(lambda: pod["metadata"]["uid"] not in space.workers("steady"))
+        space.wait("steady", readyReplicas=2)
+
+    def busy_worker():
+        for pod in space.workers("steady").values():
+            if httpx.get(f"http://{pod['status']['podIP']}:8000/load", trust_env=False).json()["requests"]:
+                return pod
+        return None
+
+    done = threading.Event()
+    with ThreadPoolExecutor() as threads:
+        clients = [threads.submit(load) for _ in range(3)]
+        try:
+            cluster.kubectl(f"-n {SYSTEM} rollout restart deployment/{GATEWAY}")
+            space.edit("steady", **worker_env(ROLLOUT="2"))
+            space.wait("steady", readyReplicas=2)
+
+            name = (evicted := eventually(busy_worker))["metadata"]["name"]
+            eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}}
+            eventually(
+                lambda: space.api.post(f"{POD.path(space.name)}/{name}/eviction", json=eviction).is_success
+            )
+            replaced(evicted)
+
+            container = eventually(busy_worker)["status"]["containerStatuses"][0]["containerID"]
+            cluster.run("ctr", "-n", "k8s.io", "tasks", "kill", "-s", "KILL", container.partition("://")[2])
+            eventually(lambda: any(w["restarts"] for w in space.get(RESOURCE, "steady")["status"]["workers"]))
+        finally:
+            done.set()
+    images = [image for each in clients for image in each.result()]
+    assert (len(images) > 10, all((image == expected).all() for image in images)) == (True, True)
+
+    # A key that was replaced while the model slept is the one that wakes it.
+    cluster.patch(f"/api/v1/namespaces/{space.name}/secrets/keys", {"stringData": {"token": "new"}})
+    space.kubectl("annotate pods -l app.kubernetes.io/name=diffusion-key-checker refresh=now")
+    card = f"{url}/models/{sleepy}"
+    eventually(lambda: httpx.get(card, headers={"Authorization": "Bearer new"}, trust_env=False).is_success)
