@@ -42,6 +42,7 @@ nav:
       - offload.md
       - memory.md
       - Several GPUs and caches: parallel.md
+      - Gateway and autoscaling: gateway.md
       - operations.md
       - clusters.md
       - monitoring.md

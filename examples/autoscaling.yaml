@@ -1,5 +1,6 @@
-# Scales the workers on their queue depth. It needs KEDA, and a Prometheus that uses the chart's PodMonitor.
-# docs/what-has-run.md says how far this example has been tested.
+# Scales the workers with KEDA, from zero, on the gateway's requests. It needs the chart's gateway, and a
+# Prometheus that uses the chart's PodMonitors. The resource's own `autoscaling` does the same without either
+# KEDA or Prometheus. docs/what-has-run.md says how far this example has been tested.
 apiVersion: offload.diffusion.dev/v1alpha1
 kind: DiffusionDeployment
 metadata:
@@ -9,8 +10,9 @@ spec: # `replicas` is left out, so that applying this file again does not reset 
     uri: hf://stabilityai/stable-diffusion-xl-base-1.0
     variant: fp16
   offload:
-    mode: module
-    components: [dit, text_encoder]
+    mode: auto
+  gateway:
+    expose: true
 ---
 apiVersion: keda.sh/v1alpha1
 kind: ScaledObject
@@ -18,8 +20,9 @@ metadata:
   name: sdxl
 spec:
   scaleTargetRef: {apiVersion: offload.diffusion.dev/v1alpha1, kind: DiffusionDeployment, name: sdxl}
-  minReplicaCount: 1 # The queue is in the workers, so with none there is nothing to measure.
+  minReplicaCount: 0
   maxReplicaCount: 8
+  cooldownPeriod: 900
   advanced:
     horizontalPodAutoscalerConfig:
       behavior:
@@ -28,5 +31,8 @@ spec:
     - type: prometheus
       metadata:
         serverAddress: http://prometheus-operated.monitoring:9090
-        query: sum(avg_over_time(diffusion_worker_queue_depth{namespace="default", deployment="sdxl"}[1m]))
-        threshold: "2" # Waiting requests for each worker.
+        # Without the gateway, use diffusion_worker_queue_depth and a minReplicaCount of 1.
+        query: >-
+          sum(max_over_time(diffusion_gateway_queue_depth{namespace="default", name="sdxl"}[1m]))
+          + sum(max_over_time(diffusion_gateway_running_requests{namespace="default", name="sdxl"}[1m]))
+        threshold: "2" # Waiting and running requests for each worker.

@@ -17,6 +17,7 @@ from prometheus_client import generate_latest
 from dev import generate, mkdocs_hooks
 from diffusion_api import crd, manifests
 from diffusion_api.reasons import Failure
+from diffusion_operator.gateway.metrics import Metrics as GatewayMetrics
 from diffusion_operator.metrics import Metrics
 from tests.support import ROOT, pixels_of, tool
 from tests.worker import process
@@ -150,6 +151,14 @@ def test_every_operator_metric_that_the_chart_and_docs_name_exists():
     assert named <= set(
         re.findall(r"diffusion_operator_\w+", generate_latest(Metrics({}, int, int).registry).decode())
     )
+
+
+def test_every_gateway_metric_that_the_chart_docs_and_examples_name_exists():
+    text = " ".join(path.read_text() for path in [*FILES.iterdir(), *PAGES, *ROOT.glob("examples/*.yaml")])
+    named = {name for name in re.findall(r"diffusion_gateway_\w+", text)}
+    served = generate_latest(GatewayMetrics({}).registry).decode()
+    assert len(named) > 3
+    assert all(f"# TYPE {re.sub('_(sum|count|bucket)$', '', name)} " in served for name in named)
 
 
 def test_promtool_accepts_the_alerts_and_the_dashboards_queries_and_a_stall_fires(tmp_path):

@@ -97,7 +97,7 @@ def test_one_model_wakes_and_sleeps_and_another_loses_no_request_to_a_rollout_a_
     images = [image for each in clients for image in each.result()]
     assert (len(images) > 10, all((image == expected).all() for image in images)) == (True, True)
 
-    # A key that was replaced while the model slept is the one that wakes it.
+    # A key that is replaced while the model sleeps is accepted. The annotation hurries the kubelet.
     cluster.patch(f"/api/v1/namespaces/{space.name}/secrets/keys", {"stringData": {"token": "new"}})
     space.kubectl("annotate pods -l app.kubernetes.io/name=diffusion-key-checker refresh=now")
     card = f"{url}/models/{sleepy}"

@@ -4,6 +4,7 @@ import asyncio
 import base64
 import json
 import random
+import re
 import tracemalloc
 
 import httpx
@@ -229,3 +230,13 @@ async def test_with_no_pod_to_ask_only_a_known_key_waits_in_the_queue(world, gat
 async def test_a_header_that_is_not_text_is_a_400(gateway):
     reply = await gateway.http.get("/v1/models/toy", headers={"Authorization": b"Bearer \xff"})
     assert reply.status_code == 400
+
+
+async def test_the_gateway_has_every_route_of_the_workers_api(world, gateway):
+    def shape(method, path):
+        return method.upper(), re.sub("{.*?}", "{}", path)
+
+    paths = (await world.worker()).app.openapi()["paths"]
+    theirs = {shape(method, path) for path in paths if path.startswith("/v1/") for method in paths[path]}
+    ours = {shape(route.method, route.resource.canonical) for route in gateway.runner.app.router.routes()}
+    assert (len(theirs), theirs - ours) == (10, set())
