@@ -118,6 +118,7 @@ async def _crowd(http: aiohttp.ClientSession, url: str, pid: int) -> Figures:
 
 async def measure(bench: Bench) -> AsyncIterator[Figures]:
     bench.fill(_NAMESPACE, 0)
+    seconds_until(lambda: bench.operator.get(f"http://127.0.0.1:{names.WORKER_PORT}/"), 0.2)  # The stand-ins.
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), raise_for_status=True) as http:
         with _gateway(8081) as (first, pid):
             with bench.operating(_NAMESPACE):

@@ -155,7 +155,7 @@ def test_every_operator_metric_that_the_chart_and_docs_name_exists():
 
 def test_every_gateway_metric_that_the_chart_docs_and_examples_name_exists():
     text = " ".join(path.read_text() for path in [*FILES.iterdir(), *PAGES, *ROOT.glob("examples/*.yaml")])
-    named = {name for name in re.findall(r"diffusion_gateway_\w+", text)}
+    named = set(re.findall(r"diffusion_gateway_\w+", text))
     served = generate_latest(GatewayMetrics({}).registry).decode()
     assert len(named) > 3
     assert all(f"# TYPE {re.sub('_(sum|count|bucket)$', '', name)} " in served for name in named)

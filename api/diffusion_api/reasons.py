@@ -656,11 +656,14 @@ class Reason(StrEnum):
         "WaitingForWeights",
         Kind.ADVICE,
         "In recent requests, compute waited for weights for a large share of the time.",
+        "Pin the weights, keep more blocks resident, or raise serving.maxConcurrentRequests. The worker's "
+        "own hint names the setting and the gain.",
     )
     LINK_SLOW = (
         "LinkSlow",
         Kind.ADVICE,
         "Compute waits for weights, and the link to the device runs far below its earlier rate.",
+        "Pin the weights, and keep other pods from using the same PCIe link or the host's memory.",
     )
 
     ROLLED_OUT = ("RolledOut", Kind.STATE, "Every wanted worker is ready on this generation.")

@@ -55,7 +55,7 @@ def prove(seed, early, monkeypatch):
         fetch(self, block, slot)
 
     def gathering(models, placements, *args, **kwargs):
-        placements = [
+        placements[:] = [  # In place, since `play` settles with this list.
             replace(p, mode="gathered", resident=frozenset()) if n != 1 else p
             for n, p in enumerate(placements)
         ]

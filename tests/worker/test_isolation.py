@@ -56,6 +56,9 @@ def test_a_cancelled_edit_changes_no_later_image(place, saved):
 def test_every_edit_equals_plain_diffusers_first(place, dtype, vae_dtype, saved):
     dtypes = {"default": getattr(torch, dtype), "vae": getattr(torch, vae_dtype)}
     theirs = d.StableDiffusionXLImg2ImgPipeline(**load_plain(saved("sdxl"), dtype=dtypes).components)
+    # torch picks a matmul kernel by requires_grad, even under no_grad, and on some CPUs float16 shows that.
+    for model in (theirs.unet, theirs.vae, theirs.text_encoder, theirs.text_encoder_2):
+        model.requires_grad_(False)
     expected = plain(theirs, EDIT)
     with sdxl(saved, place, dtype, vae_dtype) as rank_worker:
         assert [difference(generate(rank_worker, EDIT), expected) for _ in range(2)] == [0, 0]

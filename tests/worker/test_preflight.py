@@ -30,6 +30,7 @@ pytestmark = pytest.mark.slow
 ONLY_A_RUNNING_WORKER = {
     "need the device": {
         *("AcceleratorMissing", "DriverTooOld", "DeviceUnsupported", "DeviceOutOfMemory", "PinningStuck"),
+        "DeviceTooSmall",
         "NotImplemented",  # A plug-in's device cannot measure its memory.
     },
     "need the weights to move or compute": {"BackendFailed", "WarmupFailed", "CompileFailed"},

@@ -14,6 +14,7 @@ COUNTERS = [
     "cached_passes",
     "prompt_cache_hits",
     "compilations",
+    "reruns",
 ]
 
 
