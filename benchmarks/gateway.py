@@ -113,6 +113,7 @@ async def _crowd(http: aiohttp.ClientSession, url: str, pid: int) -> Figures:
         )
     for request in requests:
         request.cancel()
+    await asyncio.wait(requests)  # A gateway does not end while it has requests.
     return {"peak memory with 500 models and 1,000 waiting requests, MB": peak_megabytes(pid)}
 
 

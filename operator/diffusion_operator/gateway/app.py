@@ -11,6 +11,7 @@ from diffusion_operator.gateway.intake import Intake
 # Longer than clients and proxies keep an idle connection, so that it is they who close it.
 _KEEP_ALIVE_SECONDS = 620
 _LONGEST_REQUEST_SECONDS = 86_400  # In a pod, the grace period comes first.
+_READ_BYTES = 2**14  # Twice this, and one read of the socket, is what each upload has in memory.
 
 
 def create_runner(intake: Intake, draining: asyncio.Event) -> web.AppRunner:
@@ -38,6 +39,7 @@ def create_runner(intake: Intake, draining: asyncio.Event) -> web.AppRunner:
         app,
         access_log=None,
         handler_cancellation=True,
+        read_bufsize=_READ_BYTES,
         keepalive_timeout=_KEEP_ALIVE_SECONDS,
         shutdown_timeout=_LONGEST_REQUEST_SECONDS,
     )

@@ -37,9 +37,10 @@ class Upload:
         if self.size <= _IN_MEMORY_BYTES:
             return fields.scan(self._read(0), content_type)
         self._file.flush()
-        mapped = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
-        # The thread may outlive a request that is cancelled, so the mapping ends with its last reference.
-        return await asyncio.to_thread(fields.scan, mapped, content_type)
+        # The thread may outlive a request that is cancelled, so it gets the mapping and not the file.
+        return await asyncio.to_thread(
+            _scan, mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ), content_type
+        )
 
     def payload(self) -> bytes | AsyncIterator[bytes]:
         """The body, for one attempt at sending it."""
@@ -100,6 +101,13 @@ class Spool:
         require_within(total, min(limit(), self.size))
         if self.used + more > self.size:
             raise _full("has no room for another upload")
+
+
+def _scan(mapped: mmap.mmap, content_type: str) -> Fields:
+    try:
+        return fields.scan(mapped, content_type)
+    finally:
+        mapped.madvise(mmap.MADV_DONTNEED)  # Its pages would count as ours until the request next runs.
 
 
 def require_within(size: int, limit: int) -> None:
