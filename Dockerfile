@@ -31,6 +31,8 @@ COPY requirements/operator.txt /requirements/
 RUN pip install --no-deps -r /requirements/operator.txt
 COPY --from=wheel /wheel /wheel
 RUN pip install --no-deps --no-index /wheel/*.whl
+ARG VERSION REVISION
+LABEL org.opencontainers.image.version=$VERSION org.opencontainers.image.revision=$REVISION
 USER 65532:65532
 ENTRYPOINT ["diffusion-operator"]
 
@@ -52,6 +54,8 @@ COPY requirements/install-torch requirements/worker.txt /requirements/
 RUN /requirements/install-torch python "$TORCH" && pip install --no-deps -r /requirements/worker.txt
 COPY --from=wheel /wheel /wheel
 RUN pip install --no-deps --no-index /wheel/*.whl
+ARG VERSION REVISION
+LABEL org.opencontainers.image.version=$VERSION org.opencontainers.image.revision=$REVISION
 USER 65532:65532
 ENTRYPOINT ["diffusion-worker"]
 CMD ["serve", "--host", "::"]

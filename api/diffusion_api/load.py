@@ -17,8 +17,9 @@ WAIT_SECONDS = 5  # The longest that `?wait=true` waits.
 
 # The tag of the worker that a request is meant for. Any other answers 421, since a pod's IP can be reused.
 WORKER_HEADER = "x-diffusion-worker"
-# With this header, a request that would have to wait is refused with 429 and the code `BUSY`.
+# Marks a request that a gateway counts. With `START`, it gets 429 and `BUSY` if it would have to wait.
 OFFER_HEADER = "x-diffusion-offer"
+START, QUEUE = "start", "queue"
 # The name by which the gateway has chosen this resource, such as NAMESPACE/NAME. The body may use it too.
 MODEL_HEADER = "x-diffusion-model"
 BUSY, MISDIRECTED = "Busy", "Misdirected"

@@ -40,7 +40,7 @@ class Gateway:
     async def start(self, stack):
         await self.runner.setup()
         self.runner._shutdown_timeout = 0.1
-        stack.push_async_callback(self.runner.cleanup)
+        stack.push_async_callback(self.stop)
         await web.TCPSite(self.runner, "127.0.0.1", 0).start()
         self.port = self.runner.addresses[0][1]
         url = f"http://127.0.0.1:{self.port}"
@@ -50,6 +50,10 @@ class Gateway:
         stack.push_async_callback(self.http.aclose)
         stack.push_async_callback(self.client.close)
         return self
+
+    async def stop(self):
+        if self.runner.server:
+            await self.runner.cleanup()
 
     def model(self, name="toy"):
         return self.directory.models[key_of(name)]

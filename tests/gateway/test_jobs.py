@@ -5,6 +5,7 @@ import asyncio
 import openai
 import pytest
 
+from diffusion_api.load import Load
 from tests.gateway.harness import KEYED
 from tests.worker.job_replicas import frames_of, until
 
@@ -37,11 +38,39 @@ async def test_a_job_is_found_again_by_its_id_at_another_gateway(name, world):
         await first.client.videos.retrieve(job.id)
 
 
-async def test_jobs_get_their_ids_at_once_and_are_spread_over_busy_workers(world, gateway):
-    workers = [await world.worker(video=True) for _ in range(2)]
-    for _ in range(4):
-        await gateway.client.videos.create(model="toy", prompt="a river")
-    assert [len(worker.supervisor.traces) for worker in workers] == [2, 2]
+def create(gateway):
+    return asyncio.ensure_future(gateway.client.videos.create(model="toy", prompt="a river"))
+
+
+async def test_jobs_that_come_together_get_their_ids_at_once_and_are_spread(world, gateway):
+    workers = [await world.worker(video=True) for _ in range(3)]
+    await asyncio.gather(*(create(gateway) for _ in range(9)))
+    assert [len(worker.supervisor.traces) for worker in workers] == [3, 3, 3]
+
+
+async def test_a_job_for_which_no_worker_has_a_place_waits_and_counts_as_demand(world, gateway, monkeypatch):
+    monkeypatch.setattr("diffusion_operator.gateway.job_routes._ALL_FULL_SECONDS", 0.05)
+    jobs = asyncio.gather(*(create(gateway) for _ in range(3)))
+    await until(lambda: gateway.model().requests == 3)
+    for left in (1, 0):
+        world.show((await world.worker(video=True, queueSize=1, announce=False)).pod)
+        await until(lambda: gateway.model().requests == left)  # noqa: B023
+    assert len(await jobs) == 3
+
+
+async def test_a_worker_that_once_fails_to_give_its_load_is_asked_again(world, gateway, monkeypatch):
+    await automatic(world, "toy")
+    parse, garbled = Load.parse, [b""]
+    monkeypatch.setattr(Load, "parse", lambda text: parse(garbled.pop() if garbled else text))
+    await make(gateway, "toy")
+    assert garbled == []
+
+
+async def test_a_list_with_a_wrong_key_is_a_401(world, gateway):
+    world.apply(**KEYED)
+    await automatic(world, "toy", key="other")
+    with pytest.raises(openai.AuthenticationError):
+        await gateway.client.videos.list()
 
 
 async def test_a_video_is_made_while_its_client_waits(world, gateway):

@@ -6,7 +6,7 @@ import random
 import openai
 import pytest
 
-from diffusion_operator.gateway import event_stream, proxy
+from diffusion_operator.gateway import app, event_stream, proxy
 from diffusion_worker.protocol import RequestError
 from tests.gateway.harness import crash
 from tests.worker.job_replicas import until
@@ -228,3 +228,45 @@ async def test_a_stream_whose_worker_dies_ends_with_an_error(world, gateway):
     with pytest.raises(openai.APIError, match="mid-stream"):
         [event async for event in events]
     await until(lambda: gateway.metric("requests_total", code="502"))
+
+
+async def test_a_stream_that_is_not_read_keeps_no_worker_from_the_next_request(world, gateway):
+    (await world.worker()).rank.automatic = True
+    unread = await gateway.client.images.generate(model="toy", prompt="a", size="1024x1024", stream=True)
+    assert (await gateway.draw()).status_code == 200
+    await unread.close()
+
+
+async def test_a_request_is_not_starved_by_direct_traffic(world, gateway, monkeypatch):
+    monkeypatch.setattr("diffusion_operator.gateway.model._PATIENCE_SECONDS", 0.1)
+    worker = await world.worker()
+    direct = asyncio.gather(
+        *(worker.http.post("/v1/images/generations", json={"prompt": "a"}) for _ in range(2))
+    )
+    await until(lambda: len(worker.supervisor.traces) == 2)
+    request = gateway.draw()
+    await until(lambda: len(worker.supervisor.traces) == 3)
+    assert (await worker.http.get("/load")).json()["directRequests"] == 2
+    worker.rank.automatic = True
+    worker.rank.finish()
+    assert [reply.status_code for reply in (await request, *await direct)] == [200] * 3
+
+
+async def test_a_replica_that_finds_no_gpu_does_not_fail_the_requests_of_one_that_restarts(world, gateway):
+    world.show(world.pod("toy", "127.0.0.250") | {"spec": {"nodeName": "a"}, "status": {}})
+    world.apply(status={"conditions": [STALLED | {"observedGeneration": 1, "reason": "Unschedulable"}]})
+    (await gateway.queue()).cancel()
+
+
+async def test_a_gateway_that_ends_finishes_an_upload_that_is_still_arriving(world, gateway):
+    async def body():
+        yield b'{"model": "toy", '
+        await until(lambda: gateway.spool.arriving)
+        ending.append(asyncio.create_task(app.finish(gateway.runner, gateway.spool)))
+        await asyncio.sleep(0.2)
+        yield b'"prompt": "a"}'
+
+    (await world.worker()).rank.automatic, ending = True, []
+    gateway.runner._shutdown_timeout = 60
+    assert (await gateway.http.post("/v1/images/generations", content=body())).status_code == 200
+    await ending[0]

@@ -59,7 +59,7 @@ async def test_all_gateways_and_direct_traffic_add_up_and_the_count_falls_only_a
         **SLEEPY | {"autoscaling": {"maxReplicas": 5, "targetConcurrency": 2, "idleSeconds": 100}}
     )
     assert cluster.client.stored(PDB, "a")
-    assert await after(cluster, 1, 2, 2, says=load(direct=1)) == 3
+    assert [await after(cluster, 1, 2, 2, says=load(direct=1)) for _ in range(2)] == [2, 3]
     assert await after(cluster, 50, 4, 0) == 3
     assert await after(cluster, 51, 0, 0) == 2
     assert await after(cluster, 50, 0, 0) == 1
@@ -92,6 +92,12 @@ async def test_a_model_stays_awake_while_no_gateway_could_wake_it(cluster):
     assert await after(cluster, 101) == 1  # The gateway has died, and left its requests in the ConfigMap.
     assert "gateway.enabled" in cluster.message()
     assert await after(cluster, 1, 0) == 0
+
+
+async def test_a_sleeping_model_says_so_if_its_last_gateway_goes(cluster):
+    await cluster.serve(**SLEEPY)
+    await fall_asleep(cluster)
+    assert (await after(cluster, 61), "No gateway runs" in cluster.message()) == (0, True)
 
 
 async def test_a_new_operator_keeps_the_count_and_writes_nothing(cluster):

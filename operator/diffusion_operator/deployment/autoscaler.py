@@ -49,7 +49,8 @@ class Autoscaler:
         self._client, self._pods, self._config_map = client, pods, config_map
         self._statuses, self._enqueue = statuses, enqueue
         self._followed: dict[NamespacedName, _Followed] = {}
-        self._gateways: dict[str, demand.Demand] = {}
+        self._data: dict[str, str] = {}  # The ConfigMap as it was last read. Its entries expire.
+        self._gateways: dict[str, demand.Demand] | None = None  # None until the first reading.
         self._failing = False
 
     def scale_of(
@@ -91,16 +92,17 @@ class Autoscaler:
 
     async def read_gateways(self) -> None:
         if not any(followed.history.spec.gateway.expose for followed in self._followed.values()):
+            self._gateways = None
             return
         try:
-            found = await self._client.get(CONFIG_MAP, self._config_map)
+            self._data = dig(await self._client.get(CONFIG_MAP, self._config_map), "data") or {}
         except Exception as error:
             if not self._failing:
                 log.warning("The ConfigMap %s/%s cannot be read: %r", *self._config_map, error)
-            found, self._failing = None, True
+            self._failing = True
         else:
             self._failing = False
-        self._gateways = demand.current(dig(found, "data") or {}, time.time())
+        self._gateways = demand.current(self._data, time.time())
         for key, followed in self._followed.items():
             followed.history.note_requests(self._at_gateways(key), time.time())
             self._enqueue_if_changed(key, followed)
@@ -119,7 +121,7 @@ class Autoscaler:
         await asyncio.gather(*(read(key, followed) for key, followed in self._followed.items()))
 
     def _at_gateways(self, key: NamespacedName) -> int:
-        return sum(entry.requests.get("/".join(key), 0) for entry in self._gateways.values())
+        return sum(entry.requests.get("/".join(key), 0) for entry in (self._gateways or {}).values())
 
     def _enqueue_if_changed(self, key: NamespacedName, followed: _Followed) -> None:
         if (scale := self._decide(key, followed)) != followed.scale:
@@ -130,7 +132,7 @@ class Autoscaler:
         return followed.history.decide(self._why_stay_awake(key, followed))
 
     def _why_stay_awake(self, key: NamespacedName, followed: _Followed) -> str:
-        if not self._gateways:
+        if self._gateways == {}:
             return "No gateway runs that could wake the model: set gateway.enabled in the chart."
         if followed.lacks_key_checker:
             return "The key checker's pod is not ready, so no request could wake the model."

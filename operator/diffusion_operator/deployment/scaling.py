@@ -13,7 +13,7 @@ from diffusion_api.spec import Autoscaling, Spec
 
 
 class Scale(NamedTuple):
-    """A number of workers, with a sentence for the status if something keeps it from being lower."""
+    """A number of workers, with a sentence for the status if something hinders scaling."""
 
     replicas: int
     note: str = ""
@@ -32,7 +32,7 @@ class ScalingHistory:
     def __init__(self, spec: Spec, replicas: int, now: float) -> None:
         self.spec, self.replicas = spec, replicas  # Both are the caller's to keep up to date.
         self._needed_at = {replicas: now}
-        self._is_blind = False
+        self._last_sum, self._is_blind = 0, False
 
     def note_requests(self, requests: int, now: float) -> None:
         """This can only raise the count."""
@@ -43,7 +43,10 @@ class ScalingHistory:
     def note_readings(self, readings: Sequence[Reading], at_gateways: int, now: float) -> None:
         """Take fresh readings of all running workers. Only this can lower the count."""
         loads = [reading.load for reading in readings if reading.load]
-        self.note_requests(at_gateways + sum(load.direct_requests for load in loads), now)
+        direct = sum(load.direct_requests for load in loads)
+        # A job that has just left a gateway for a worker is in both counts, so their sum must hold twice.
+        both, self._last_sum = min(at_gateways + direct, self._last_sum), at_gateways + direct
+        self.note_requests(max(at_gateways, direct, both), now)
         # A request may have come and gone since the last readings.
         for load in loads:
             self._note(1, now - load.idle_seconds)
@@ -59,8 +62,12 @@ class ScalingHistory:
         """`why_stay_awake` is a sentence, if the model could not be woken again."""
         bounds = self._bounds
         replicas = min(max([bounds.min_replicas, *self._needed_at]), bounds.most)
-        if not replicas and self.replicas and why_stay_awake:
-            return Scale(1, f"One idle worker stays. {why_stay_awake}")
+        if not replicas and why_stay_awake:
+            return (
+                Scale(1, f"One idle worker stays. {why_stay_awake}")
+                if self.replicas
+                else Scale(0, why_stay_awake)
+            )
         if self._is_blind and replicas > bounds.min_replicas:
             return Scale(
                 replicas, "No worker is removed, since one does not answer GET /load. Is its image old?"

@@ -7,6 +7,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from diffusion_operator.gateway import job_routes, routes, tracing
 from diffusion_operator.gateway.intake import Intake
+from diffusion_operator.gateway.upload import Spool
 
 # Longer than clients and proxies keep an idle connection, so that it is they who close it.
 _KEEP_ALIVE_SECONDS = 620
@@ -43,3 +44,12 @@ def create_runner(intake: Intake, draining: asyncio.Event) -> web.AppRunner:
         keepalive_timeout=_KEEP_ALIVE_SECONDS,
         shutdown_timeout=_LONGEST_REQUEST_SECONDS,
     )
+
+
+async def finish(runner: web.AppRunner, spool: Spool) -> None:
+    """Stop listening, and wait for the open requests. aiohttp reads no more once its own shutdown begins."""
+    for site in runner.sites:
+        await site.stop()
+    while spool.arriving:
+        await asyncio.sleep(0.1)
+    await runner.cleanup()

@@ -26,6 +26,7 @@ class _Pod(NamedTuple):
     address: str | None  # None unless its container runs.
     container: str  # This changes when the container restarts.
     ready: bool
+    scheduled: bool
     ending: bool
 
     @classmethod
@@ -48,6 +49,7 @@ class _Pod(NamedTuple):
             address=dig(pod, "status", "podIP") if runs else None,
             container=f"{metadata['uid']}/{diagnosis.worker_status(pod).get('containerID')}",
             ready=ready,
+            scheduled=bool(dig(pod, "spec", "nodeName")),
             ending="deletionTimestamp" in metadata,
         )
 
@@ -119,4 +121,6 @@ class Directory:
             worker.ready, worker.ending = pod.ready, pod.ending
         model.key_checkers = [url for pod, url in running.values() if not pod.is_worker]
         model.has_pods = any(pod.is_worker for pod in pods)
+        live = [pod for pod in pods if pod.is_worker and not pod.ending]
+        model.has_live_pods, model.has_scheduled_pods = bool(live), any(pod.scheduled for pod in live)
         model.update()

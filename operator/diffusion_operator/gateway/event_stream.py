@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from aiohttp import web
 
 MEDIA_TYPE = "text/event-stream"
+COMPLETED = b".completed\n"  # The end of the line that names an event with an image.
 KEEP_ALIVE_SECONDS = 5.0  # As in a worker. A request that is refused before then gets its own status.
 
 

@@ -26,6 +26,7 @@ _ID = re.compile(
 )
 _LISTS_AT_ONCE = 16
 _LIST_SECONDS = 10
+_ALL_FULL_SECONDS = 2
 
 
 def routes(intake: Intake) -> list[web.RouteDef]:
@@ -42,14 +43,15 @@ def routes(intake: Intake) -> list[web.RouteDef]:
 async def _create(intake: Intake, request: web.Request) -> web.StreamResponse:
     async with intake.upload(request) as (exchange, _), exchange.deadline():
         await exchange.require_key()
-        return _translated(exchange, await exchange.to_any(partial(_least_loaded, exchange.model)))
+        async with exchange.model.placing_job():
+            while (answer := await exchange.to_any(partial(_least_loaded, exchange.model))).status == 429:
+                await asyncio.sleep(_ALL_FULL_SECONDS)
+        return _translated(exchange, answer)
 
 
 async def _least_loaded(model: Model) -> Worker:
     while True:
-        workers = await model.until_awake(
-            lambda: [each for each in model.workers.values() if each.takes_work]
-        )
+        workers = await model.until(lambda: [each for each in model.workers.values() if each.takes_work])
         loads = await asyncio.gather(*(worker.read_load() for worker in workers))
         shares = {
             worker: load.requests / worker.capacity if load else 0
@@ -109,12 +111,14 @@ async def _list(intake: Intake, request: web.Request) -> web.StreamResponse:
                 return await _page_of(exchange)
         except TimeoutError:
             return None
-        except Refusal:
-            if named:
-                raise
+        except Refusal as refusal:
+            refusals.append(refusal)
             return None
 
+    refusals: list[Refusal] = []
     pages = await asyncio.gather(*map(page, exchanges))
+    if refusals and not any(pages):
+        raise refusals[0]
     jobs = [job for each in pages if each for job in each["data"]]
     data = sorted(jobs, key=lambda job: job["id"].rpartition("_")[2], reverse=order == "desc")[: int(limit)]
     body = {

@@ -3,12 +3,15 @@
 import asyncio
 import itertools
 import logging
-from collections.abc import Callable
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
-from typing import Self, TypeVar
+from typing import NamedTuple, Self, TypeVar
 
 from pydantic import ValidationError
 
+from diffusion_api.reasons import Reason
 from diffusion_api.spec import Gateway, Parallel, Serving
 from diffusion_operator.gateway.errors import Refusal
 from diffusion_operator.gateway.worker import Worker
@@ -17,6 +20,14 @@ from diffusion_operator.kube.objects import NamespacedName, Object, condition, d
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 _RETRY_SECONDS = 5
+_PATIENCE_SECONDS = 30  # After this wait, a request may join the queue of a worker that is never free.
+
+
+class Ticket(NamedTuple):
+    """A request's place in the queue, which it keeps if it must wait again."""
+
+    since: float
+    number: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,15 +52,14 @@ class Settings:
         if dig(spec, "gateway", "expose") is not True or "deletionTimestamp" in resource["metadata"]:
             return None
         try:
-            gateway, serving = (
-                Gateway.model_validate(spec["gateway"]),
-                Serving.model_validate(spec.get("serving", {})),
-            )
+            gateway = Gateway.model_validate(spec["gateway"])
+            serving = Serving.model_validate(spec.get("serving", {}))
             parallel = Parallel.model_validate(spec.get("parallel", {}))
         except ValidationError as error:
             log.warning("%s/%s is not served, since its spec is invalid: %s", *key_of(resource), error)
             return None
         is_current = stalled.get("observedGeneration") == resource["metadata"]["generation"]
+        is_stalled = is_current and stalled["status"] == "True"
         return cls(
             created=int(seconds(resource["metadata"]["creationTimestamp"])),
             queue_size=gateway.queue_size,
@@ -60,9 +70,7 @@ class Settings:
             shares_jobs=serving.job_store.uri is not None,
             autoscaled="autoscaling" in spec,
             scaled_to_zero="autoscaling" not in spec and spec.get("replicas") == 0,
-            stalled=(stalled["reason"], stalled["message"])
-            if is_current and stalled["status"] == "True"
-            else None,
+            stalled=(stalled["reason"], stalled["message"]) if is_stalled else None,
         )
 
 
@@ -76,24 +84,26 @@ class Model:
         self.name = name  # What clients call it.
         self.workers: dict[str, Worker] = {}  # By container.
         self.key_checkers: list[str] = []  # Their URLs.
-        self.has_pods = False
+        self.has_pods = False  # Even one that is ending, and may still hold videos.
+        self.has_live_pods = self.has_scheduled_pods = False
         self.accepted_keys: dict[bytes, float] = {}  # These two belong to `keys.py`.
         self.unchecked = 0
         self.running = 0
         self._on_demand, self._removed = on_demand, False
-        self._queue: dict[int, asyncio.Future[Worker]] = {}
+        self._queue: dict[Ticket, asyncio.Future[Worker]] = {}
         self._tickets = itertools.count()
-        self._awaiting_start = 0
+        self._awaiting_start = self._new_jobs = 0
+        self._placing_job = asyncio.Lock()
         self._changed = asyncio.Event()
 
     @property
     def waiting(self) -> int:
-        return len(self._queue) + self._awaiting_start
+        return len(self._queue) + self._new_jobs + self._awaiting_start
 
     @property
     def requests(self) -> int:
-        """For the autoscaler. Any number of requests about video jobs need only one worker."""
-        return len(self._queue) + self.running + min(1, self._awaiting_start)
+        """For the autoscaler. Any number of questions about video jobs need only one worker."""
+        return len(self._queue) + self._new_jobs + self.running + min(1, self._awaiting_start)
 
     def refusal(self) -> Refusal | None:
         """Why no request should wait for a worker, if that is so."""
@@ -104,17 +114,19 @@ class Model:
         live = any((worker.ready or worker.serving) and not worker.ending for worker in self.workers.values())
         if self.settings.stalled and not live:
             reason, message = self.settings.stalled
-            return Refusal(503, f"The model {self.name} is Stalled. {message}", reason)
+            # A further replica that finds no GPU says nothing about a worker that is restarting.
+            if not (reason == Reason.UNSCHEDULABLE and self.has_scheduled_pods):
+                return Refusal(503, f"The model {self.name} is Stalled. {message}", reason)
         return None
 
-    def join_queue(self) -> int:
-        """A ticket, which keeps a request's place if it must wait again. A full queue raises a 429."""
+    def join_queue(self) -> Ticket:
+        """Raises a 429 if the queue is full."""
         if self.waiting >= self.settings.queue_size:
             message = f"The queue of {self.name} is full. Try again after Retry-After seconds."
             raise Refusal(429, message, "QueueFull", retry_after=_RETRY_SECONDS)
-        return next(self._tickets)
+        return Ticket(time.monotonic(), next(self._tickets))
 
-    async def acquire(self, ticket: int) -> Worker:
+    async def acquire(self, ticket: Ticket) -> Worker:
         """Wait for a worker that has room. The caller must `release` it."""
         turn: asyncio.Future[Worker] = asyncio.get_running_loop().create_future()
         self._queue[ticket] = turn
@@ -134,19 +146,36 @@ class Model:
         self.running -= 1
         self.update()
 
+    @asynccontextmanager
+    async def placing_job(self) -> AsyncIterator[None]:
+        """New jobs are placed one at a time and in order, so that each sees where the last one went."""
+        self.join_queue()
+        self._new_jobs += 1
+        try:
+            self._on_demand()
+            async with self._placing_job:
+                yield
+        finally:
+            self._new_jobs -= 1
+            self._on_demand()
+
+    async def until(self, find: Callable[[], T | None]) -> T:
+        """The first true result of `find`, which is called again after each change."""
+        while not (found := find()):
+            if refusal := self.refusal():
+                raise refusal
+            await self._changed.wait()
+        return found
+
     async def until_awake(self, find: Callable[[], T | None]) -> T:
-        """The first true result of `find`. This is for a request that needs a worker, but no room on it."""
+        """Like `until`, but meanwhile the request has a place in the queue, and wakes the model."""
         if found := find():
             return found
         self.join_queue()
         self._awaiting_start += 1
         try:
             self._on_demand()
-            while not (found := find()):
-                if refusal := self.refusal():
-                    raise refusal
-                await self._changed.wait()
-            return found
+            return await self.until(find)
         finally:
             self._awaiting_start -= 1
             self._on_demand()
@@ -154,7 +183,7 @@ class Model:
     def update(self) -> None:
         """Call this after any change. It gives the free workers to the requests that have waited longest."""
         refusal = self.refusal()
-        while self._queue and (refusal or (worker := self._freest())):
+        while self._queue and (refusal or (worker := self._freest() or self._crowded())):
             if (turn := self._queue.pop(min(self._queue))).done():
                 continue
             if refusal:
@@ -178,3 +207,9 @@ class Model:
     def _freest(self) -> Worker | None:
         free = (worker for worker in self.workers.values() if worker.has_room)
         return min(free, key=lambda worker: worker.sent / worker.capacity, default=None)
+
+    def _crowded(self) -> Worker | None:
+        """Direct traffic can keep a worker from ever being free. Our oldest request then joins it."""
+        crowded = (each for each in self.workers.values() if each.is_crowded and each.takes_work)
+        worker = next((each for each in crowded if each.sent < each.capacity), None)
+        return worker if worker and time.monotonic() > min(self._queue).since + _PATIENCE_SECONDS else None

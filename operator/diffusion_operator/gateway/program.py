@@ -58,17 +58,18 @@ async def run(settings: Settings) -> None:
             informers.append(Informer(client, RESOURCE, scope, directory.on_resource))
         for informer in informers:  # Before it listens, or it would say that a model does not exist.
             await informer.list()
-        runner = app.create_runner(Intake(directory, http, Spool(settings.spool_bytes), metrics), draining)
+        intake = Intake(directory, http, Spool(settings.spool_bytes), metrics)
         following = (informer.follow() for informer in informers)
-        await first_of(_serve(runner, settings, draining), forced.wait(), publisher.run(), *following)
+        await first_of(_serve(intake, settings, draining), forced.wait(), publisher.run(), *following)
         await publisher.withdraw()
 
 
-async def _serve(runner: web.AppRunner, settings: Settings, draining: asyncio.Event) -> None:
+async def _serve(intake: Intake, settings: Settings, draining: asyncio.Event) -> None:
+    runner = app.create_runner(intake, draining)
     await runner.setup()
     await web.TCPSite(runner, settings.host, settings.port, backlog=_BACKLOG).start()
     log.info("Listening on %s port %d", *runner.addresses[0][:2])
     await draining.wait()
     log.info("Draining: taking requests for %g more seconds, then finishing them", settings.drain_seconds)
     await asyncio.sleep(settings.drain_seconds)
-    await runner.cleanup()
+    await app.finish(runner, intake.spool)

@@ -21,6 +21,9 @@ from diffusion_operator.gateway.worker import Worker
 
 _PASSED_ON = ("Authorization", "Content-Type", "Range", "If-Range")
 _ATTEMPTS = 2
+_FULL_SECONDS = 1
+_TAIL_BYTES = len(event_stream.COMPLETED)
+_UNREAD_SECONDS = 60  # A client that reads nothing of its reply for this long is dropped.
 # With these codes a worker has not begun the request, so trying another is no second attempt.
 _NOT_BEGUN = ("NotReady", "Draining", load.MISDIRECTED)
 _ABOUT_THE_JOB = ("WorkerUnreachable", Reason.JOB_STORE_UNAVAILABLE)  # Any other worker would say the same.
@@ -75,13 +78,15 @@ class Exchange:
                 worker = await model.acquire(ticket)
                 sent_at = time.monotonic()
                 try:
-                    answer = await self.send(worker, {load.OFFER_HEADER: "true"})
+                    terms = load.QUEUE if worker.is_crowded else load.START
+                    answer = await self.send(worker, {load.OFFER_HEADER: terms})
                 except BaseException:
                     model.release(worker)
                     raise
                 if answer and answer.status != 429:
                     return answer, worker
-                worker.wait_for_room()
+                # After any other 429, such as an older image's, /load may not show that it is full.
+                worker.wait_for_room(_FULL_SECONDS if answer and answer.code != load.BUSY else 0)
                 model.release(worker)
         finally:
             self._request[TRACE].queued_seconds = (sent_at or time.monotonic()) - began
@@ -112,8 +117,16 @@ class Exchange:
             return None
         return None if self._note_failure(worker) else answer
 
-    async def relay(self, answer: Answer, begun: web.StreamResponse | None = None) -> web.StreamResponse:
-        """Pass a reply on as it arrives. `begun` is a stream that the gateway has already opened."""
+    async def relay(
+        self,
+        answer: Answer,
+        begun: web.StreamResponse | None = None,
+        on_made: Callable[[], None] = lambda: None,
+    ) -> web.StreamResponse:
+        """Pass a reply on as it arrives. `begun` is a stream that the gateway has already opened.
+
+        `on_made` is called once a stream's images begin to arrive, and so its worker is free.
+        """
         async with answer.reply:
             if answer.status >= 400:
                 return web.Response(body=answer.body, status=answer.status, headers=answer.headers)
@@ -125,10 +138,24 @@ class Exchange:
                     if not (chunk := await answer.reply.content.readany()):
                         return response
                 except aiohttp.ClientError:
-                    await self._break_off(response, between_events=answer.is_stream and tail == b"\n\n")
+                    await self._break_off(response, answer.is_stream and tail.endswith(b"\n\n"))
                     return response
+                if answer.is_stream and event_stream.COMPLETED in tail + chunk:
+                    on_made()
+                tail = (tail + chunk[-_TAIL_BYTES:])[-_TAIL_BYTES:]
+                await self._write(response, chunk)
+
+    async def _write(self, response: web.StreamResponse, chunk: bytes) -> None:
+        try:
+            async with asyncio.timeout(_UNREAD_SECONDS):
                 await response.write(chunk)
-                tail = (tail + chunk[-2:])[-2:]
+        except TimeoutError:
+            self._disconnect()
+            raise ConnectionAbortedError from None
+
+    def _disconnect(self) -> None:
+        if transport := self._request.transport:
+            transport.abort()
 
     async def _ask(self, worker: Worker, more_headers: Mapping[str, str]) -> Answer:
         headers = {**self.headers, **worker.headers, **more_headers}
@@ -160,8 +187,8 @@ class Exchange:
         self._request[TRACE].status = 502
         if between_events:
             await event_stream.send(response, "error", _worker_failed("The worker ended in mid-stream").body)
-        elif transport := self._request.transport:
-            transport.abort()
+        else:
+            self._disconnect()
 
 
 def _worker_failed(what: str) -> Refusal:

@@ -1,7 +1,7 @@
 """The routes that list models, and those whose clients wait for an image or a video."""
 
 from collections.abc import Mapping
-from contextlib import AsyncExitStack, nullcontext
+from contextlib import AsyncExitStack, ExitStack, nullcontext
 from functools import partial
 
 from aiohttp import web
@@ -48,7 +48,7 @@ def _entry(model: Model) -> dict[str, object]:
     elif model.settings.stalled:
         state = "stalled"
     else:
-        state = "starting" if model.has_pods else "idle" if model.settings.autoscaled else "stopped"
+        state = "starting" if model.has_live_pods else "idle" if model.settings.autoscaled else "stopped"
     created = model.settings.created
     return {
         "id": model.name,
@@ -69,7 +69,8 @@ async def _generate(intake: Intake, event_kind: str | None, request: web.Request
                 await exchange.require_key()
                 with stream.keeping_alive() if stream else nullcontext():
                     answer, worker = await exchange.offer()
-            while_running.callback(exchange.model.release, worker)
+            place = while_running.enter_context(ExitStack())
+            place.callback(exchange.model.release, worker)
             begun = stream.response if stream and stream.response.prepared else None
             if begun and not answer.is_stream:
                 answer.reply.close()
@@ -79,7 +80,7 @@ async def _generate(intake: Intake, event_kind: str | None, request: web.Request
                 raise
             return await _end_with_error(request, stream.response, refusal.status, refusal.body)
         if answer.is_stream:
-            return await exchange.relay(answer, begun)
+            return await exchange.relay(answer, begun, on_made=place.close)
     # The worker has finished, so a slow client no longer keeps it from the next request.
     return await exchange.relay(answer)
 

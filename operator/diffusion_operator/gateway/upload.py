@@ -60,6 +60,7 @@ class Spool:
 
     def __init__(self, size: int) -> None:
         self.size, self.used = size, 0
+        self.arriving = 0  # The bodies that are still being read.
 
     @asynccontextmanager
     async def receive(self, request: web.Request, limit: Callable[[], int]) -> AsyncIterator[Upload]:
@@ -75,6 +76,7 @@ class Spool:
     async def _fill(self, upload: Upload, request: web.Request, limit: Callable[[], int]) -> None:
         clock = asyncio.get_running_loop().time
         began = clock()
+        self.arriving += 1
         try:
             while True:
                 deadline = min(clock(), began + upload.size / _LEAST_BYTES_A_SECOND) + _SILENCE_SECONDS
@@ -94,6 +96,8 @@ class Spool:
             raise
         except OSError as error:
             raise _full(f"cannot store the upload: {error.strerror}") from None
+        finally:
+            self.arriving -= 1
 
     def _require_room(self, total: int, more: int, limit: Callable[[], int]) -> None:
         if total <= _IN_MEMORY_BYTES:  # Other clients' uploads never keep a plain prompt out.

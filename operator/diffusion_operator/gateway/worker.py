@@ -9,7 +9,6 @@ from diffusion_api import load
 from diffusion_api.load import Load
 
 _ASK_AGAIN_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 1.0
-_OLD_WORKER_SECONDS = 1  # An older image cannot say when it has room, so it is left alone for this long.
 _ANSWER_SECONDS = 3
 
 
@@ -27,6 +26,7 @@ class Worker:
         self.tag: str | None = None  # None until it has answered, and for an image that has no /load.
         self.ready = self.ending = False  # These are what its pod says.
         self.serving = self.answers = False  # These are what it last said itself.
+        self.is_crowded = False  # Direct requests waited in its own queue when it last answered.
         self.sent = 0  # This gateway's requests that it is running.
         self._model, self._http, self._on_change = model, http, on_change
         self._closed = False
@@ -46,9 +46,10 @@ class Worker:
         """What each request to it must carry."""
         return {load.WORKER_HEADER: self.tag} if self.tag else {}
 
-    def wait_for_room(self) -> None:
+    def wait_for_room(self, pause: float = 0) -> None:
+        self.is_crowded = False
         if not self._asking:
-            self._ask_after(_OLD_WORKER_SECONDS if self.serving and not self.tag else 0)
+            self._ask_after(pause)
 
     def doubt(self) -> None:
         """It has failed, or its pod is no longer Ready. It gets nothing until it has answered again."""
@@ -60,8 +61,14 @@ class Worker:
         if self._asking:
             self._asking.cancel()
 
-    async def read_load(self, wait: bool = False) -> Load | None:
-        """Its load now. This also brings `serving` and `answers` up to date."""
+    async def read_load(self) -> Load | None:
+        """Its load now. If it turns out not to serve, it is asked again until it does."""
+        found = await self._read_load(wait=False)
+        if not self.serving:
+            self.wait_for_room()
+        return found
+
+    async def _read_load(self, wait: bool) -> Load | None:
         timeout = aiohttp.ClientTimeout(_ANSWER_SECONDS + wait * load.WAIT_SECONDS)
         try:
             async with self._http.get(
@@ -72,12 +79,9 @@ class Worker:
         except (aiohttp.ClientError, TimeoutError):
             found, is_old = None, False
         if found and found.model == self._model and self.tag in (None, found.worker):
-            self.tag, self.capacity, self.serving, self.answers = (
-                found.worker,
-                found.capacity,
-                found.serving,
-                True,
-            )
+            self.tag, self.capacity = found.worker, found.capacity
+            self.serving, self.answers = found.serving, True
+            self.is_crowded = found.direct_requests > found.capacity
             return found
         self.answers = is_old and not self.tag
         self.serving = self.answers and self.ready
@@ -92,14 +96,13 @@ class Worker:
     async def _ask_until_room(self, delay: float) -> None:
         await asyncio.sleep(delay)
         while True:
-            found = await self.read_load(wait=self.answers)
+            found = await self._read_load(wait=self.answers)
             # An ending worker will never have room, and an open request would keep it from exiting.
             if (found.has_room or self.ending) if found else self.serving:
                 break
             self._on_change()
             if not found:
-                await asyncio.sleep(
-                    delay := min(max(_ASK_AGAIN_SECONDS, 1.2 * delay), _LONGEST_PAUSE_SECONDS)
-                )
+                delay = min(max(_ASK_AGAIN_SECONDS, 1.2 * delay), _LONGEST_PAUSE_SECONDS)
+                await asyncio.sleep(delay)
         self._asking = None
         self._on_change()

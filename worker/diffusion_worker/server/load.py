@@ -50,7 +50,7 @@ class LoadTracker:
         """Why a gateway's request is not taken, if it is not."""
         if headers.get(load.WORKER_HEADER, self._tag) != self._tag:
             return RequestError(421, "This request is meant for another worker.", code=load.MISDIRECTED)
-        if load.OFFER_HEADER in headers and not self.read().has_room:
+        if headers.get(load.OFFER_HEADER) == load.START and not self.read().has_room:
             return RequestError(429, "This worker cannot start a request now.", code=load.BUSY)
         return None
 
