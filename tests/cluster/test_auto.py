@@ -29,9 +29,9 @@ def test_one_manifest_gives_one_image_by_three_choices_in_pods_that_stay_within_
     apply(space, "large", "1Gi")
     space.wait("large")
     report = httpx.get(f"{space.url('large')}/status", trust_env=False).json()
-    activations = report["budget"]["activationBytes"]
+    activations = 2 * report["budget"]["activationBytes"]  # A worker leaves room for a larger image.
     weights = sum(component["weightBytes"] for component in report["components"])
-    apply(space, "medium", activations + weights - 1)
+    apply(space, "medium", activations + weights - 4096)
     apply(space, "small", activations + weights // 2)
 
     images, choices = [], []

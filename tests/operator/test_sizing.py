@@ -105,7 +105,7 @@ async def test_turning_sizing_on_runs_a_preflight(cluster):
 async def test_pods_that_could_not_be_sized_start_and_the_status_says_so(cluster, result):
     await cluster.apply(offload=AUTO, model=HUB_MODEL)
     await pass_preflight(cluster, result)
-    assert (requests(cluster), "pods are not sized" in cluster.message()) == ({}, True)
+    assert (requests(cluster), "be sized" in cluster.message()) == ({}, True)
 
 
 async def test_the_first_preflight_binds_no_empty_pvc_and_downloads_no_weights(cluster):
@@ -153,3 +153,18 @@ async def test_a_workers_choice_and_its_later_advice_reach_the_status_with_one_w
     (worker,) = cluster.status()["workers"]
     assert (worker["choice"], worker["advice"]["reason"]) == ("Chose module mode.", "LinkSlow")
     assert (len(cluster.client.sent), await pods.refresh_advice()) == (1, set())
+
+
+async def test_pods_that_a_failed_first_preflight_left_unsized_are_sized_by_a_restart(cluster):
+    await cluster.apply(offload={"mode": "auto"})
+    cluster.finish_preflight(report(error="DownloadFailed"))
+    await cluster.reconcile()
+    cluster.client.remove(POD, "preflight")
+    await cluster.roll_out()
+    assert ("diffusionctl restart" in cluster.message(), "resources" in cluster.status()) == (True, False)
+    await cluster.apply(
+        podTemplate={"metadata": {"annotations": {"kubectl.kubernetes.io/restartedAt": "now"}}}
+    )
+    cluster.finish_preflight(planned())
+    await cluster.reconcile()
+    assert "memory" in cluster.worker_container()["resources"]["requests"]

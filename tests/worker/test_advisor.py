@@ -54,6 +54,13 @@ def test_a_small_share_of_waiting_gets_no_advice():
             "A device that is 10.0 GiB larger would make requests about 2.0 times",
         ),
         ({"accelerator": {"memoryBudget": "8Gi"}}, "An accelerator.memoryBudget that is 10.0 GiB larger"),
+        (
+            {
+                "accelerator": {"memoryBudget": "8Gi"},
+                "offload": BOTH | {"layerOptions": {"dit": {"residentLayers": 0}}},
+            },
+            "residentLayers: 20",
+        ),
         ({"placement": "turns"}, "offload.mode: auto"),
     ],
 )
@@ -64,6 +71,17 @@ def test_waiting_for_half_of_the_time_names_a_setting_and_its_gain(fields, words
         True,
         True,
     )
+
+
+@pytest.mark.parametrize(
+    ("gib", "words"),
+    [(80, "[dit] would make requests about 1.7"), (20, "residentLayers: 16 would make requests about 1.7")],
+)
+def test_waiting_for_the_text_encoders_is_not_blamed_on_the_dit(gib, words):
+    worker = Worker()
+    encoder = ComponentReport(name="t5", role="text_encoder", backing="a", streamed_bytes=gib * GIB)
+    worker.report = worker.report.model_copy(update={"components": [*worker.report.components, encoder]})
+    assert words in worker.serve(stalled=5, count=1).hint
 
 
 def test_a_queue_adds_the_number_of_requests_that_should_share_the_copies():

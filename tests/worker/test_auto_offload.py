@@ -29,6 +29,7 @@ from tests.zoo import PICTURE
 
 MIB = 2**20
 REQUEST = PICTURE | {"max_sequence_length": 16}
+LIMITED = {"limits": {"maxPixels": 32 * 32}}
 SMALL = {"defaults": {"size": "32x32"}, "warmup": {"params": {"max_sequence_length": 16}}}
 
 
@@ -72,7 +73,7 @@ def needs(heavy):
     """Each placement, with its device and its sentence. Each device is just too small for the one before."""
     found, size, expected = {}, 64 * MIB, plain(load_plain(heavy[0]), REQUEST)
     for _ in range(4):
-        with started(heavy[0], **auto(size), fallbackPolicy="Fail") as rank_worker:
+        with started(heavy[0], **auto(size, serving=LIMITED), fallbackPolicy="Fail") as rank_worker:
             report = rank_worker.report()
             assert difference(generate(rank_worker, REQUEST), expected) <= 1e-4
             assert reasons(rank_worker) == []
@@ -99,7 +100,7 @@ def test_the_choice_is_one_sentence_with_the_numbers(needs):
     )
     assert re.fullmatch(
         rf"Chose streaming with [1-9]\d* of 28 blocks resident: it takes {size} at the largest request, "
-        rf"the device has {size}, and module mode leaves no room for the largest request\.",
+        rf"the device has {size}, and module mode leaves too little room for requests\.",
         needs["streamed", "streamed"][1],
     )
 
@@ -116,9 +117,11 @@ def test_a_budget_caps_it_and_placements_whose_weights_do_not_fit_are_never_load
         assert (report.budget.peak_bytes < dit, "memoryBudget allows" in report.choice) == (True, True)
 
 
-def test_without_a_budget_an_image_of_twice_the_default_size_is_served(heavy):
+@pytest.mark.parametrize("nearly_fits", [False, True])
+def test_without_a_budget_an_image_of_twice_the_default_size_is_served(nearly_fits, heavy, needs):
     folder, dit, _ = heavy
-    larger, fields = REQUEST | {"width": 64}, auto(dit)
+    size = needs["streamed", "device"][0] + 2**12 if nearly_fits else dit
+    larger, fields = REQUEST | {"width": 64}, auto(size)
     with started(folder, **fields) as rank_worker:
         assert difference(generate(rank_worker, larger), plain(load_plain(folder), larger)) <= 1e-4
         spec = spec_for(folder, **fields)
@@ -138,7 +141,10 @@ def test_components_limits_what_may_move(heavy):
 
 def test_it_chooses_only_what_the_rules_allow_beside_concurrent_requests(heavy):
     with started(heavy[0], **auto(64 * MIB, serving={"maxConcurrentRequests": 2})) as rank_worker:
-        assert "streaming with 28 of 28 blocks resident" in rank_worker.report().choice
+        assert "the DiT alone with 28 of 28 blocks resident" in rank_worker.report().choice
+        assert (placements(rank_worker), reasons(rank_worker)) == (["device", "streamed"], [])
+    with started(heavy[0], **auto(heavy[1], serving={"maxConcurrentRequests": 2})) as rank_worker:
+        assert placements(rank_worker) == ["streamed", "streamed"]
 
 
 def heavy_vae():
@@ -193,7 +199,7 @@ def test_an_emulated_device_has_its_size_without_auto_too(heavy):
 @pytest.mark.exhaustive
 async def test_two_ranks_choose_together(heavy, needs):
     size, choice = needs["turns", "turns"]
-    async with pod(heavy[0], **auto(size), parallel={"dataParallelSize": 2}) as running:
+    async with pod(heavy[0], **auto(size, serving=LIMITED), parallel={"dataParallelSize": 2}) as running:
         assert running.report.choice == choice
         assert difference(await running.draw(REQUEST), plain(load_plain(heavy[0]), REQUEST)) <= 1e-4
 

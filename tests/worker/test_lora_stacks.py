@@ -254,7 +254,7 @@ def test_compiled_stacks_share_graphs_and_never_reach_the_limit(saved, entry, mo
             for choices in ([(lora["name"], 1.0 - n / 10)] for n, lora in enumerate(loras)):
                 image = generate(worker, lora=choices)
                 assert difference(image, plain_stack(folder, loras, choices)) <= 1e-4, choices
-                graphs.append(worker.runner.counters()["compilations"])
+                graphs.append(worker.lanes.counters()["compilations"])
     finally:
         torch.compiler.reset()
     assert graphs[0] == graphs[1] < graphs[2], graphs

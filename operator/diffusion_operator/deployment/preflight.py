@@ -35,6 +35,7 @@ _START_TIMEOUT_SECONDS = 300  # A Job that has not started after this long is sk
 _BASE_BACKOFF_SECONDS = 10
 _MAX_BACKOFF_SECONDS = 600
 _COMMIT_PATTERN = "[0-9a-f]{40}"
+_UNSIZED = " The pods may not be sized. Once a worker serves, `diffusionctl restart` plans them again."
 _JOB_UID_LABEL = "batch.kubernetes.io/controller-uid"
 # If the Job cannot start for one of these reasons, a new worker could not start either.
 _WOULD_STOP_WORKERS = (Reason.IMAGE_PULL_FAILED, Reason.CONTAINER_CONFIG_ERROR, Reason.CLAIM_MISSING)
@@ -52,8 +53,11 @@ class PreflightPending:
 
 def is_needed(spec: Spec, serving: bool) -> bool:
     """Whether a changed config needs a preflight, to protect workers, resolve a commit or size the pods."""
-    can_move = any(uri.parse(text).revision_can_move for text in spec.model.uris)
-    return spec.rollout.preflight and (serving or can_move or spec.is_sized)
+    return spec.rollout.preflight and (serving or _can_move(spec) or spec.is_sized)
+
+
+def _can_move(spec: Spec) -> bool:
+    return any(uri.parse(text).revision_can_move for text in spec.model.uris)
 
 
 async def run(
@@ -134,7 +138,7 @@ def _after_success(
         )
     needs = report.needs if spec.is_sized else None
     if spec.is_sized and not needs:
-        unsized = "The pods are not sized, because the worker image is too old to plan that."
+        unsized = "The pods cannot be sized, because the worker image is too old to plan that."
         skipped = f"{skipped} {unsized}" if skipped else unsized
     return ResolvedRevision(image, commit or None, skipped, found if any(found) else (), needs)
 
@@ -150,8 +154,8 @@ def _after_failure(
     """Retry a failed Job with exponential back-off."""
     if not serving and (is_transient(failure.reason) or failure.reason == Reason.PREFLIGHT_FAILED):
         # The Job had no worker to protect. One with a warm cache can start without the Hub.
-        unsized = ", and the pods are not sized" if spec.is_sized else ""
-        skipped = f"The model's commit is not pinned{unsized}. {failure.message}"
+        loose = "The model's commit is not pinned. " if _can_move(spec) else ""
+        skipped = f"{loose}{failure.message}{_UNSIZED if spec.is_sized else ''}"
         return ResolvedRevision(image, preflight_skipped=skipped)
     backoff = min(_BASE_BACKOFF_SECONDS * 2 ** min(_attempt(job) - 1, 10), _MAX_BACKOFF_SECONDS)
     left = ended_at + backoff - now
@@ -166,7 +170,7 @@ def _before_start(
     left = seconds(job["metadata"]["creationTimestamp"]) + timeout - now
     if left > 0 or _last_failure(job):
         return PreflightPending(_running_cause(job), left if left > 0 else None)
-    why = f" {diagnosed.message}" if diagnosed else ""
+    why = (f" {diagnosed.message}" if diagnosed else "") + (_UNSIZED if spec.is_sized else "")
     return ResolvedRevision(image, preflight_skipped=f"The Job did not start within {timeout} seconds.{why}")
 
 

@@ -64,10 +64,10 @@ class AutoOffload:
             raise failure
         if self.is_last:
             raise Failure(Reason.DEVICE_TOO_SMALL, failure.message)
-        self._drop("leaves no room for the largest request")
+        self._drop("leaves too little room for requests")
         self._skip_too_large()
 
-    def explain(self, plan: MemoryPlan, need: int | None, tiled_vae: bool) -> str:
+    def explain(self, plan: MemoryPlan, need: int | None, headroom: int, tiled_vae: bool) -> str:
         """One sentence on the choice. `need` was measured before `plan` got its resident blocks."""
         chosen = self._left[0]
         text = f"Chose {chosen.name}"
@@ -80,6 +80,8 @@ class AutoOffload:
         if need is not None:
             taken = need + plan.device_bytes - chosen.plan.device_bytes
             text += f": it takes {as_size(taken)} at the largest request"
+            if (kept := min(headroom, (self._size or 0) - taken)) > 0:
+                text += f" that was measured and keeps {as_size(kept)} for larger ones"
         return f"{text}, {'' if self._reason else 'and '}{self.room}{self._reason}."
 
     def _skip_too_large(self) -> None:

@@ -107,6 +107,7 @@ class RankWorker:
         self._profiler: MemoryProfiler | None = None
         self._profile: MemoryProfile | None = None
         self._tiled_vae = False  # Set if the memory budget holds only with VAE tiling.
+        self._kept_free = 0  # Device memory for requests that are larger than the one that was measured.
         self._store: HostStore | None = None
         self._undo = ExitStack()
 
@@ -197,7 +198,9 @@ class RankWorker:
             self._lanes = None
             raise
         need = self._profile.need if self._profile else None
-        choice = self._auto.explain(config.plan, need, self._tiled_vae) if self._auto else None
+        choice = (
+            self._auto.explain(config.plan, need, self._kept_free, self._tiled_vae) if self._auto else None
+        )
         self._report = self._report.model_copy(update={"stage": Stage.SERVING, "choice": choice})
 
     def _start_as_planned(self, config: LoadConfig) -> None:
@@ -213,9 +216,8 @@ class RankWorker:
         if profile:  # Otherwise the limit still holds, but no block is made resident.
             above_device = profiler.check_capacity()
             self._report_despite_policy([] if self._auto else above_device)
-            spare = profiler.usable - profile.need
-            if self._auto and self._auto.allows_larger_requests and not self.capabilities.video:
-                spare -= profile.activations  # This is room for an image of twice the default size.
+            self._kept_free = self._headroom(config.plan, profile, profiler)
+            spare = profiler.usable - profile.need - self._kept_free
             # The largest request has just run on this device, so it is not refused for lack of a margin.
             room = config.plan.device_bytes + max(0, spare)
             plan = residency.fill_with_resident_blocks(config.plan, room, profile.timings)
@@ -247,13 +249,20 @@ class RankWorker:
                 trial = self._trial(config, profiler) if lifted else trial
                 if not trial.profile:
                     raise profiler.refusal(config.plan, None)
-        if trial.profile.need > profiler.budget:
+        headroom = 0 if self._is_last_resort else self._headroom(config.plan, trial.profile, profiler)
+        if trial.profile.need + headroom > profiler.budget:
             raise profiler.refusal(config.plan, trial.profile)
         self._profile, self._tiled_vae = trial.profile, trial.tiled_vae
         if trial.tiled_vae and not self._auto:
             message = f"Untiled, a request of {trial.profile.largest.pixels} pixels does not fit."
             self._fall_back([Failure(Reason.VAE_TILED, message)])
         return trial.profile
+
+    def _headroom(self, plan: MemoryPlan, profile: MemoryProfile, profiler: MemoryProfiler) -> int:
+        """Room for an image of twice the default size, where no limit keeps such a request out."""
+        if self._auto and self._auto.allows_larger_requests and not self.capabilities.video:
+            return max(0, profile.need - profiler.floor(plan))
+        return 0
 
     def _trial(self, config: LoadConfig, profiler: MemoryProfiler) -> _Trial:
         try:

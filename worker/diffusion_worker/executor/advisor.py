@@ -29,6 +29,7 @@ class _Totals(NamedTuple):
     stall_seconds: float
     link_seconds: float
     link_bytes: float
+    encoder_bytes: float  # Those of the link's bytes that were for text encoders.
 
 
 class Advisor:
@@ -51,7 +52,10 @@ class Advisor:
     def observe(self, report: Report, queued: bool = False) -> None:
         """Call this once the worker serves, and after each request. `queued` says whether others wait."""
         stalled = report.stall_seconds / self._spec.parallel.tensor_parallel_size
-        self._totals.append(_Totals(self._busy_seconds, stalled, report.link_seconds, report.link_bytes))
+        encoders = sum(part.streamed_bytes for part in report.components if part.role == "text_encoder")
+        self._totals.append(
+            _Totals(self._busy_seconds, stalled, report.link_seconds, report.link_bytes, encoders)
+        )
         recent = _Totals(*(new - old for new, old in zip(self._totals[-1], self._totals[0], strict=True)))
         if recent.busy_seconds <= 0 or recent.link_seconds <= 0:
             self.advice = None
@@ -77,22 +81,35 @@ class Advisor:
             )
             hint = _for_slow_link(report, _gain(min(share, 1 - rate / self._best_rate)))
         else:
-            hint = self._for_waiting(report, share, queued)
+            # An encoder computes so little that nearly all of its transfer is spent waiting.
+            copying = recent.encoder_bytes / rate / self._spec.parallel.tensor_parallel_size
+            hint = self._for_waiting(report, share, min(share, copying / recent.busy_seconds), queued)
         self.advice = Finding(reason=reason.value, message=message, hint=hint)
 
-    def _for_waiting(self, report: Report, share: float, queued: bool) -> str:
-        spec, gain = self._spec, _gain(share)
+    def _for_waiting(self, report: Report, all_waiting: float, for_encoders: float, queued: bool) -> str:
+        spec, share = self._spec, all_waiting - for_encoders
+        gain = _gain(share)
         streamed = [part for part in report.components if part.role == "dit" and part.placement == "streamed"]
         dit = max(streamed, key=_offloaded_bytes, default=None)
         if any(map(_is_staged, report.components)):
             setting = (
                 "a higher resources.limits.memory" if resolve(spec).pin_memory else "offload.pinMemory: true"
             )
-            return f"Weights are staged. Pin them with {setting}, to make requests up to {gain}."
+            return (
+                f"Weights are staged. Pin them with {setting}, to make requests up to {_gain(all_waiting)}."
+            )
+        if for_encoders > share:
+            size = sum(_offloaded_bytes(part) for part in report.components if part.role == "text_encoder")
+            return (
+                f"Most of that is for the text encoders. offload.components: [dit] would make requests about "
+                f"{_gain(for_encoders)}, for {as_size(size)} more of device memory. "
+                "cache.promptEmbeddings does the same for repeated prompts."
+            )
         if not dit or not _offloaded_bytes(dit):
             return f"With more device memory for offload.mode: auto to fill, requests could be up to {gain}."
         memory = as_size(math.ceil(share * _offloaded_bytes(dit)))
-        if not spec.measures_memory:
+        options = spec.offload.layer_options.dit if spec.offload else None
+        if not spec.measures_memory or (options and "resident_layers" in options.model_fields_set):
             count = dit.resident_blocks + math.ceil(share * (dit.blocks - dit.resident_blocks))
             hint = (
                 f"offload.layerOptions.dit.residentLayers: {count} would make requests about {gain}, "

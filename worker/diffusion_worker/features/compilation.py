@@ -14,6 +14,7 @@ from torch import nn
 from diffusion_api.reasons import Failure, Reason, describe
 from diffusion_worker.compat import torch_compat
 from diffusion_worker.hooks import HookOrder, Method, wrap_model
+from diffusion_worker.platforms.errors import is_out_of_memory
 from diffusion_worker.protocol import LoraChoice, RequestParams
 
 # The most graphs for one class of block. Past its default of 8, torch would quietly stop compiling.
@@ -64,6 +65,9 @@ def _compiled(kind: str, forward: Method) -> Method:
         try:
             return compiled(*args, **kwargs)
         except compiler_error as error:
+            # Inductor runs kernels to tune them. Another placement or a larger budget may have room for that.
+            if (cause := getattr(error, "inner_exception", None)) and is_out_of_memory(cause):
+                raise cause from None
             raise CompileError(Reason.COMPILE_FAILED, f"{kind}: {describe(error)[:600]}") from error
 
     return run

@@ -12,6 +12,12 @@ from diffusion_worker.planner import planning
 from diffusion_worker.planner.memory_plan import MemoryPlan
 from diffusion_worker.platforms.base import Platform
 
+# Concurrent requests need layer mode, so for them this stands in for no offload.
+_NOTHING_STREAMED = (
+    "layer mode for the DiT alone",
+    {"mode": "layer", "components": ["dit"], "layerOptions": {"dit": {"residentLayers": 100_000}}},
+)
+
 
 class Candidate(NamedTuple):
     """One placement. The plan's spec asks for it by name, as a user could."""
@@ -36,7 +42,10 @@ def candidates(info: PipelineInfo, spec: WorkerSpec, platform: Platform | type[P
     roles = [role for role in policy.components if role in present and platform.can_offload]
     legacy = spec.legacy_offload.model_copy(update={"pin_cpu_memory": policy.pin_memory})
     found, failure = [], None
-    for name, offload in offloads(roles):
+    choices = list(offloads(roles))
+    if spec.serving.max_concurrent_requests > 1 and "dit" in roles:
+        choices.insert(0, _NOTHING_STREAMED)
+    for name, offload in choices:
         chosen = offload and Offload.model_validate(offload)
         concrete = spec.model_copy(update={"offload": chosen, "legacy_offload": legacy})
         try:
