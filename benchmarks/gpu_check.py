@@ -27,6 +27,7 @@ import torch
 
 from benchmarks import (
     concurrency,
+    full_size,
     gathering,
     models,
     peers,
@@ -45,7 +46,7 @@ ROOT = Path(__file__).parent.parent
 _ROW = (
     "{imageTokens:6} tokens, {residentBlocks} resident, pinned {pinned!s:5}: "
     "compute {residentSeconds:.3f} s, transfer {transferSeconds:.3f} s, "
-    "step {stepSeconds:.3f} s = {stepOverBound:.3f} of the bound"
+    "step {stepSeconds:.3f} s = {stepOverBound:.3f} of the bound, copying at {copyingBytesPerSecond:.3g} B/s"
 )
 _PEER = (
     "{imageTokens:6} tokens, {residentBlocks} resident, {offloader}: {stepSeconds:.3f} s in {peakBytes} bytes"
@@ -54,6 +55,10 @@ _SCHEDULE = (
     "transfer / compute {transferOverCompute:.2f}: even spread {evenSeconds:.3f} s "
     "({evenOverSimulated:.3f} of the simulation), {residentBlocks} chosen blocks and {slots} slots "
     "{chosenSeconds:.3f} s ({chosenOverSimulated:.3f})"
+)
+_FULL_SIZE = (
+    "budget {budget}, {lanes} at a time: ready in {readySeconds:.1f} s, seconds an image by its side: "
+    "{secondsAnImage}\n{report}"
 )
 _PEER_FAILED = "{offloader} failed: {error}"
 _ENGINE_TESTS = ("platforms", "offload_manager", "ordering")
@@ -161,6 +166,14 @@ class Run:
         if figures["largest difference from the image made alone"] > 1 / 255:
             raise CheckFailed("An image that was made beside others differs from the one made alone.")
 
+    def serve_full_size(self) -> None:
+        rows = self.result["fullSize"] = []
+        with tempfile.TemporaryDirectory(dir=self._output.parent.resolve()) as scratch:
+            for row in full_size.measure(Path(scratch, "flux"), self._accelerator.type, self._on_cpu):
+                self._add(rows, row, _FULL_SIZE)
+                if (budget := row["report"]["budget"])["peakBytes"] > budget["budgetBytes"]:
+                    raise CheckFailed("The worker took more device memory than its budget.")
+
     def time_start_up(self) -> None:
         self._keep("reading", start_up.reading_rates(self._pipeline, self._platform, rounds=1))
         self._keep("firstImage", start_up.first_images(self._pipeline, self._accelerator.type, 6 * 2**30, 1))
@@ -255,6 +268,7 @@ CHECKS: dict[str, Callable[[Run], None]] = {
     "trace": Run.trace,
     "memory-tests": partial(Run.tests, modules=_MEMORY_TESTS),
     "model-tests": partial(Run.tests, modules=_MODEL_TESTS),
+    "full-size": Run.serve_full_size,
     "wan": partial(Run.time_model, family="wan"),
     "shared-blocks": Run.time_shared_blocks,
     "schedules": Run.time_schedules,

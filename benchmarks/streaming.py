@@ -68,7 +68,9 @@ def compare(
                 for tokens in shape.image_tokens:
                     given = inputs(shape, tokens, platform.device)
                     expected, ours = (dit(**given).sample.float() for dit in (whole, streamed))
+                    before = manager.counters()
                     times = in_turns([partial(whole, **given), partial(streamed, **given)], platform, rounds)
+                    link = manager.counters() - before
                     compute, seconds = map(statistics.median, times)
                     ratios = [taken / max(alone, moving / rate) for alone, taken in zip(*times, strict=True)]
                     yield {
@@ -77,6 +79,8 @@ def compare(
                         "pinned": pin,
                         "streamedBytes": moving,
                         "linkBytesPerSecond": rate,
+                        # If this is well below the rate above, something else was using PCIe or the memory.
+                        "copyingBytesPerSecond": link["link_bytes"] / (link["link_seconds"] or 1),
                         "residentSeconds": compute,
                         "transferSeconds": moving / rate,
                         "stepSeconds": seconds,
@@ -93,14 +97,11 @@ def steady_calls(model: Any, shape: Shape, platform: Platform) -> dict[str, int]
     """Count the offload manager's calls to the platform in three steady steps, with pinned weights."""
     streamed, manager = offloaded(model, platform, "streamed", shape.blocks // 3)
     given = inputs(shape, shape.image_tokens[0], platform.device)
+    streams = {type(platform.stream()), type(platform.compute)}  # On a GPU these are one class.
     watched: dict[str, list[tuple[object, str]]] = {
         "weight allocations": [(platform, "allocate"), (platform, "upload"), (platform, "pinned")],
         "new events": [(platform, "event")],
-        "host syncs": [
-            (type(platform.stream()), "synchronize"),
-            (type(platform.compute), "synchronize"),
-            (platform, "check"),
-        ],
+        "host syncs": [*((kind, "synchronize") for kind in streams), (platform, "check")],
     }
     with closing(manager), torch.no_grad(), ExitStack() as patches:
         streamed(**given)
