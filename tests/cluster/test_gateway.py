@@ -65,8 +65,9 @@ def test_one_model_wakes_and_sleeps_and_another_loses_no_request_to_a_rollout_a_
         return images
 
     def replaced(pod):
-        eventually(lambda: pod["metadata"]["uid"] not in space.workers("steady"))
-        space.wait("steady", readyReplicas=2)
+        return pod["metadata"]["name"] not in [
+            w["pod"] for w in space.wait("steady", readyReplicas=2)["workers"]
+        ]
 
     def busy_worker():
         for pod in space.workers("steady").values():
@@ -87,7 +88,7 @@ def test_one_model_wakes_and_sleeps_and_another_loses_no_request_to_a_rollout_a_
             eventually(
                 lambda: space.api.post(f"{POD.path(space.name)}/{name}/eviction", json=eviction).is_success
             )
-            replaced(evicted)
+            eventually(lambda: replaced(evicted))
 
             container = eventually(busy_worker)["status"]["containerStatuses"][0]["containerID"]
             cluster.run("ctr", "-n", "k8s.io", "tasks", "kill", "-s", "KILL", container.partition("://")[2])

@@ -5,10 +5,10 @@ import logging
 
 import pytest
 
+from diffusion_api import api_keys
 from diffusion_api.api_keys import ApiKeys
 from diffusion_api.names import API_KEY_FILE_VARIABLE, API_KEY_VARIABLE
 from diffusion_api.reasons import Failure
-from diffusion_worker.server import api_keys
 
 DAMAGE = {
     "missing": lambda path: path.unlink(),
