@@ -5,7 +5,7 @@ imports only those below it:
 
     manager      starts the process and connects the other layers
     gateway      a second program, diffusion-gateway, which shares the layers below
-    metrics      the Prometheus metrics
+    metrics      the Prometheus metrics. Beside it, fatal_errors explains why either program has ended
     deployment   everything specific to DiffusionDeployments: the reconciler, manifests and status
     controller   generic machinery: watches, a predicate, the work queue and leader election
     kube         the API client, and helpers for Kubernetes objects

@@ -4,7 +4,6 @@ import asyncio
 import json
 import os
 import socket
-import sys
 from importlib.metadata import version
 from typing import Annotated
 
@@ -12,7 +11,7 @@ import typer
 
 from diffusion_api import logs, names
 from diffusion_api.extras import needing_extra
-from diffusion_api.reasons import Failure, describe
+from diffusion_api.reasons import Failure
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 _VERSION = version("diffusion-operator")
@@ -56,11 +55,8 @@ def operate(
 ) -> None:
     """Run the operator, in a cluster or against the current context of KUBECONFIG."""
     with needing_extra("operator"):
-        from kubernetes.aio.config import ConfigException
-
-        from diffusion_operator import manager
+        from diffusion_operator import fatal_errors, manager
         from diffusion_operator.deployment.resources import pod
-        from diffusion_operator.kube.client import ApiError
         from diffusion_operator.kube.objects import NamespacedName
     logs.configure("diffusion_operator", log_level, log_format)
     try:
@@ -81,17 +77,8 @@ def operate(
         resync_seconds=resync_seconds,
         operator_image=operator_image,
     )
-    try:
+    with fatal_errors.explained("operator", "DiffusionDeployments"):
         asyncio.run(manager.run(settings))
-    except ApiError as error:
-        advice = (
-            "Install the CRD: kubectl apply -f crds/" if error.status == 404 else "Check the operator's RBAC."
-        )
-        sys.exit(f"The API server refused to list DiffusionDeployments ({error}). {advice}")
-    except ConfigException as error:
-        sys.exit(f"There is no cluster to talk to ({error}). Outside of one, set KUBECONFIG.")
-    except Exception as error:
-        sys.exit(f"The operator has stopped. {describe(error)}")
 
 
 def main() -> None:

@@ -139,7 +139,7 @@ async def run(settings: Settings) -> None:
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    # This session reads workers' reports. It ignores proxy variables and keeps no connection open.
+    # This client reads workers' reports. It ignores proxy variables and keeps no connection open.
     connector = aiohttp.TCPConnector(limit=0, force_close=True)
     async with (
         KubeClient(await load_configuration()) as client,

@@ -2,12 +2,14 @@
 
 import asyncio
 import json
+import subprocess
 
 from diffusion_operator.controller import informer
 from diffusion_operator.gateway.demand import DemandPublisher
 from diffusion_operator.kube.client import ApiError
 from diffusion_operator.kube.objects import CONFIG_MAP, POD, NamespacedName
 from tests.operator.fake_client import FakeClient
+from tests.support import BIN
 from tests.worker.job_replicas import until
 
 DEMAND = NamespacedName("ns", "demand")
@@ -65,3 +67,10 @@ async def test_an_informer_reports_a_deletion_that_its_watch_missed(monkeypatch)
     await until(lambda: client.watched_from == ["list-1", "list-0", "7"])
     following.cancel()
     assert seen == {"a": False, "b": True}
+
+
+def test_without_a_cluster_the_gateway_says_so():
+    done = subprocess.run(
+        [BIN / "diffusion-gateway"], env={"KUBECONFIG": "/absent"}, capture_output=True, text=True
+    )
+    assert (done.returncode, "There is no cluster to talk to" in done.stderr) == (1, True)

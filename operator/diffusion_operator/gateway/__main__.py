@@ -5,7 +5,6 @@ import os
 import re
 import resource
 import socket
-import sys
 from contextlib import suppress
 from importlib.metadata import version
 from typing import Annotated
@@ -15,7 +14,6 @@ import typer
 from diffusion_api import logs, names
 from diffusion_api.extras import needing_extra
 from diffusion_api.fields import quantity
-from diffusion_api.reasons import describe
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
@@ -58,10 +56,8 @@ def serve(
     It must be able to reach the pods' own addresses.
     """
     with needing_extra("operator"):
-        from kubernetes.aio.config import ConfigException
-
+        from diffusion_operator import fatal_errors
         from diffusion_operator.gateway import program
-        from diffusion_operator.kube.client import ApiError
         from diffusion_operator.kube.objects import NamespacedName
     logs.configure("diffusion_operator", log_level, log_format)
     if not re.fullmatch("[-a-z0-9]+/[-.a-z0-9]+", demand_config_map):
@@ -82,17 +78,8 @@ def serve(
     )
     with suppress(ValueError):  # Each waiting request holds a socket, and perhaps a file.
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    try:
+    with fatal_errors.explained("gateway", "DiffusionDeployments or pods"):
         asyncio.run(program.run(settings))
-    except ApiError as error:
-        advice = (
-            "Install the CRD: kubectl apply -f crds/" if error.status == 404 else "Check the gateway's RBAC."
-        )
-        sys.exit(f"The API server refused to list DiffusionDeployments or pods ({error}). {advice}")
-    except ConfigException as error:
-        sys.exit(f"There is no cluster to talk to ({error}). Outside of one, set KUBECONFIG.")
-    except Exception as error:
-        sys.exit(f"The gateway has stopped. {describe(error)}")
 
 
 def main() -> None:
