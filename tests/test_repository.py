@@ -133,10 +133,12 @@ def test_the_torch_device_of_the_docs_names_its_missing_package():
 def test_every_dependency_has_an_upper_bound_that_its_pins_satisfy():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     text = "".join(path.read_text() for path in ROOT.glob("requirements/*.txt"))
-    (torch,) = re.findall(r"version=(\S+)", (ROOT / "requirements/install-torch").read_text())
+    script = (ROOT / "requirements/install-torch").read_text()
+    ((torch, vision),) = re.findall(r"version=(\S+) vision=(\S+)", script)
     # `make gpu-check` may meet any torch from 2.11 on, and install-torch installs several builds of its pin.
     torches = ("2.11.0", "2.12.0", torch, f"{torch}+cpu", f"{torch}+cu126")
     pins = [*re.findall(r"(\S+)==(\S+)", text), *(("torch", version) for version in torches)]
+    pins.append(("torchvision", vision))
     for group in (project["dependencies"], *project["optional-dependencies"].values()):
         for need in map(Requirement, group):
             versions = [version for name, version in pins if name == canonicalize_name(need.name)]

@@ -44,22 +44,13 @@ def image_from(worker, **fields):
     return pixels_of(answer.json()["data"][0]["b64_json"])[None]
 
 
-@pytest.fixture(scope="module")
-def with_image_processor(saved, tmp_path_factory):
-    """Published pipelines name the class that needs torchvision."""
-    folder = shutil.copytree(saved("wan-i2v"), tmp_path_factory.mktemp("processor") / "model")
-    for path in (folder / "model_index.json", folder / "image_processor/preprocessor_config.json"):
-        path.write_text(path.read_text().replace("CLIPImageProcessorPil", "CLIPImageProcessor"))
-    return folder
-
-
 @pytest.mark.parametrize("command", ["diffusionctl plan", "diffusion-worker preflight"])
 @pytest.mark.sample(every=2)
-def test_planning_imports_no_torchao_and_prints_no_warning(command, with_image_processor):
+def test_planning_imports_no_torchao_and_prints_no_warning(command, saved):
     program, verb = command.split()
     done = subprocess.run(
         [BIN / program, verb, "-f", "-"],
-        input=json.dumps(resource("a", spec(with_image_processor))),
+        input=json.dumps(resource("a", spec(saved("wan-i2v")))),
         env=os.environ | LIST_IMPORTS,
         capture_output=True,
         text=True,

@@ -12,8 +12,6 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-# diffusers' modules import these from transformers by name, whether or not a checkpoint has one.
-_IMAGE_PROCESSORS = ("CLIP", "Siglip", "Siglip2", "DPT", "ViT")
 # A model's config is in the pipeline's folder, in its component's, or in a folder below that.
 _CONFIGS = ("config.json", "*/config.json", "*/*/config.json")
 
@@ -67,8 +65,6 @@ def prepare_libraries(packages: Collection[str]) -> None:
             importlib.import_module("diffusers.quantizers")
     else:
         _hide("torchao")
-    if not find_spec("torchvision"):
-        _use_pillow_image_processors()
 
 
 def import_bitsandbytes() -> Any:
@@ -113,17 +109,3 @@ def _without_warnings() -> Iterator[None]:
         yield
     finally:
         logging.disable(logging.NOTSET)
-
-
-def _use_pillow_image_processors() -> None:
-    """Point the image processors' names at their Pillow versions.
-
-    Without torchvision, transformers does the same at each name's first use, but logs a warning.
-    """
-    transformers = importlib.import_module("transformers")
-    classes = {
-        f"{model}ImageProcessor": getattr(transformers, f"{model}ImageProcessorPil")
-        for model in _IMAGE_PROCESSORS
-    }
-    # Importing a processor replaces the module in sys.modules, so look it up again.
-    vars(sys.modules["transformers"]).update(classes)
