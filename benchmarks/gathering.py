@@ -13,6 +13,7 @@ import torch
 
 from benchmarks.models import Shape, build, inputs, offloaded
 from benchmarks.streaming import in_turns
+from diffusion_api.rank_layout import RankLayout
 from diffusion_api.spec import Accelerator
 from diffusion_worker.distributed.parallel_state import ParallelState
 from diffusion_worker.platforms.registry import open_platform
@@ -30,7 +31,7 @@ def _rank(index: int, accelerator: Accelerator, ranks: int, shape: Shape, steps:
     torch.set_num_threads(max(1, torch.get_num_threads() // ranks))
     platform = open_platform(accelerator, index)
     parallel_state, model = (
-        ParallelState.join(index, ranks, 1, str(folder / "meeting"), platform),
+        ParallelState.join(index, RankLayout(data=ranks), str(folder / "meeting"), platform),
         build(shape),
     )
     given = inputs(shape, shape.image_tokens[0], platform.device)

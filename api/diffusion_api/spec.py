@@ -6,6 +6,7 @@ from pydantic import ConfigDict, Field
 
 from diffusion_api import uri
 from diffusion_api.fields import LABEL, QUALIFIED, SUBDOMAIN, ObjectName, Quantity, Section
+from diffusion_api.rank_layout import RankLayout
 
 Selector = Literal["dit", "text_encoder"]
 Role = Literal["dit", "text_encoder", "image_encoder", "vae", "other"]
@@ -340,23 +341,37 @@ class Parallel(Section):
         1,
         ge=1,
         le=64,
-        description="Rank groups in a pod. Each takes its own requests, and has tensorParallelSize ranks.",
+        description="Rank groups in a pod. Each takes its own requests, and has tensorParallelSize times "
+        "contextParallelSize ranks.",
     )
     tensor_parallel_size: int = Field(
         1,
         ge=1,
         le=64,
-        description="The ranks of one rank group, which split each layer of a DiT, by the model's own plan.",
+        description="The ranks of a rank group that split each layer of a DiT, by the model's own plan.",
     )
-    use_hsdp: bool = Field(False, description="Shard the DiTs' blocks over the rank groups with FSDP2.")
+    context_parallel_size: int = Field(
+        1,
+        ge=1,
+        le=64,
+        description="The ranks of a rank group that split a request's tokens, by the model's own plan. They "
+        "share one host copy of the weights.",
+    )
+    use_hsdp: bool = Field(
+        False, description="Shard the DiTs' blocks over the data- and context-parallel ranks with FSDP2."
+    )
+
+    @property
+    def layout(self) -> RankLayout:
+        return RankLayout(self.data_parallel_size, self.tensor_parallel_size, self.context_parallel_size)
 
     @property
     def ranks(self) -> int:
-        return self.data_parallel_size * self.tensor_parallel_size
+        return self.layout.ranks
 
     @property
     def sharded(self) -> bool:
-        return self.use_hsdp and self.data_parallel_size > 1
+        return self.use_hsdp and self.layout.weight_group_size > 1
 
     @property
     def shared_bytes(self) -> int:
@@ -699,7 +714,9 @@ class WorkerSpec(Section):
     host_store: HostStore | None = Field(
         None, description="One host copy of the offloaded weights for all pods of a node."
     )
-    parallel: Parallel = Field(Parallel(), description="Ranks in a pod: data times tensor, one device each.")
+    parallel: Parallel = Field(
+        Parallel(), description="Ranks in a pod: data times tensor times context, one device each."
+    )
     cache: Cache = Field(Cache(), description="Caches.")
     quantization: Literal["none", "int8", "fp8", "fp8-dynamic"] = Field(
         "none",

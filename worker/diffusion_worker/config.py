@@ -120,7 +120,7 @@ class WorkerConfig:
 
 def choices_to_recommend(spec: WorkerSpec) -> tuple[OffloadChoice, ...]:
     """What `mode: auto` would choose among, as a user can name it. The spec's AllGather is kept."""
-    gathered = policy.resolve(spec).allgather if spec.parallel.data_parallel_size > 1 else []
+    gathered = policy.resolve(spec).allgather if spec.parallel.layout.weight_group_size > 1 else []
     choices = _automatic(spec, Policy(strategy="auto", components=list(_BOTH), allgather=gathered))
     return tuple(replace(choice, evictable=()) for choice in choices)
 

@@ -451,21 +451,28 @@ spec:
                 properties:
                   dataParallelSize:
                     description: 'Rank groups in a pod. Each takes its own requests, and has tensorParallelSize
-                      ranks. Default: 1.'
+                      times contextParallelSize ranks. Default: 1.'
                     maximum: 64
                     minimum: 1
                     type: integer
                   tensorParallelSize:
-                    description: 'The ranks of one rank group, which split each layer of a DiT, by the model''s
-                      own plan. Default: 1.'
+                    description: 'The ranks of a rank group that split each layer of a DiT, by the model''s own
+                      plan. Default: 1.'
+                    maximum: 64
+                    minimum: 1
+                    type: integer
+                  contextParallelSize:
+                    description: 'The ranks of a rank group that split a request''s tokens, by the model''s own
+                      plan. They share one host copy of the weights. Default: 1.'
                     maximum: 64
                     minimum: 1
                     type: integer
                   useHsdp:
-                    description: 'Shard the DiTs'' blocks over the rank groups with FSDP2. Default: false.'
+                    description: 'Shard the DiTs'' blocks over the data- and context-parallel ranks with FSDP2.
+                      Default: false.'
                     type: boolean
                 type: object
-                description: 'Ranks in a pod: data times tensor, one device each.'
+                description: 'Ranks in a pod: data times tensor times context, one device each.'
               cache:
                 properties:
                   backend:

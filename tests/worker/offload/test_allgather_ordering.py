@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from diffusion_api.rank_layout import RankLayout
 from diffusion_api.reasons import Failure, Reason
 from diffusion_worker.distributed.parallel_state import ParallelState
 from diffusion_worker.offload.backends import allgather
@@ -23,10 +24,9 @@ SEEDS = range(12)
 class Pair(ParallelState):
     """This is one of two rank groups. The other asks for passes at random, and always has its share."""
 
-    dp_size = 2
-
     def __init__(self, platform, seed):
-        self.platform, self.rng, self.rank = platform, random.Random(seed), seed % 2
+        super().__init__(RankLayout(data=2), seed % 2)
+        self.platform, self.rng = platform, random.Random(seed)
 
     def all_gather_object(self, value):
         return [value] * 2

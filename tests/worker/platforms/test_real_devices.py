@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from diffusion_api.rank_layout import RankLayout
 from diffusion_api.reasons import Failure
 from diffusion_api.spec import Accelerator
 from diffusion_worker.distributed import parallel_state
@@ -234,8 +235,8 @@ def test_a_users_allocator_setting_wins_under_any_of_its_names(variable, node, m
 
 @pytest.mark.parametrize("backend", ["nccl", "gloo"])
 def test_nccl_is_connected_with_collectives_as_large_as_a_block(backend, monkeypatch):
-    largest, state, platform = {}, parallel_state.ParallelState(), Emulated()
-    state.dp_size, state.tp_size, state.dp_group, state.tp_group = 4, 2, "replicas", "slices"
+    largest, state, platform = {}, parallel_state.ParallelState(RankLayout(2, 2, 2)), Emulated()
+    state.weight_group, state.tensor_group, state.context_group = "replicas", "slices", "tokens"
     platform.collective_backend, platform.device = backend, torch.device("meta")
 
     def note(kind, tensor, group):
@@ -245,6 +246,10 @@ def test_nccl_is_connected_with_collectives_as_large_as_a_block(backend, monkeyp
     monkeypatch.setattr(
         parallel_state.torch_compat, "all_gather", lambda whole, _, group: note("gather", whole, group)
     )
+    monkeypatch.setattr(
+        parallel_state.dist, "all_to_all_single", lambda whole, _, group: note("swap", whole, group)
+    )
     state.connect(platform)
-    expected = {("gather", "replicas"): 64, ("reduce", "slices"): 64} if backend == "nccl" else {}
+    uses = [("gather", "replicas"), ("reduce", "slices"), ("swap", "tokens"), ("gather", "tokens")]
+    expected = dict.fromkeys(uses, 64) if backend == "nccl" else {}
     assert {key: size for key, size in largest.items() if size} == expected

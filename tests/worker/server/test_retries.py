@@ -7,6 +7,7 @@ import openai
 import pytest
 
 from diffusion_api.http import events
+from diffusion_api.rank_layout import RankLayout
 from diffusion_worker.config import WorkerConfig
 from diffusion_worker.protocol import RunRequest
 from diffusion_worker.request_error import RequestError
@@ -86,7 +87,7 @@ async def test_a_worker_that_is_starting_is_asked_again(client, supervisor):
 
 
 def test_retry_after_stays_within_what_the_client_honours():
-    scheduler = Scheduler(1, 1, 0)
+    scheduler = Scheduler(RankLayout(), 0)
     scheduler.last_seconds = 900
     assert scheduler.retry_after() == openai._constants.MAX_RETRY_AFTER_DELAY
 

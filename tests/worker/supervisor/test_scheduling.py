@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from diffusion_api.rank_layout import RankLayout
 from diffusion_worker.protocol import CancelRequest, RunRequest
 from diffusion_worker.request_error import RequestError
 from diffusion_worker.requests.params import RequestParams
@@ -34,7 +35,9 @@ class Pod:
     def __init__(self, rank_groups=1, ranks=1, queue_size=8, lanes=1):
         self.busy, self.timings = {}, []
         self.dispatcher = Dispatcher(
-            Scheduler(rank_groups, ranks, queue_size, lanes), self.busy.__setitem__, self.timings.append
+            Scheduler(RankLayout(rank_groups, context=ranks), queue_size, lanes),
+            self.busy.__setitem__,
+            self.timings.append,
         )
         self.dispatcher.rank_groups = [[FakeRank() for _ in range(ranks)] for _ in range(rank_groups)]
 
@@ -142,7 +145,7 @@ async def test_a_failed_worker_fails_every_request():
 
 
 def scheduler_with(count, rank_groups=1):
-    scheduler = Scheduler(rank_groups, ranks_per_group=1, queue_size=8)
+    scheduler = Scheduler(RankLayout(rank_groups), queue_size=8)
     return scheduler, [
         scheduler.add(Request(RequestParams("generate", {}, 0), Place(ONLY))) for _ in range(count)
     ]
@@ -207,7 +210,7 @@ async def test_a_request_is_overtaken_by_at_most_eight_others():
 
 
 def test_a_request_is_not_overtaken_by_one_that_would_take_long():
-    scheduler = Scheduler(1, 1, queue_size=8)
+    scheduler = Scheduler(RankLayout(), queue_size=8)
     requests = [Request(RequestParams("generate", {}, 0), Place(m)) for m in (Model("host"), ONLY)]
     for request in requests:
         scheduler.add(request)

@@ -19,9 +19,9 @@ def shard(name: str, model: Any, parallel_state: ParallelState) -> None:
     diffusers' `enable_parallelism` would put every slice on the device. These stay plain tensors on the
     host, so they stream, quantise and compile like any others. On a meta model, this gives their sizes.
     """
-    if parallel_state.tp_size == 1:
+    if parallel_state.layout.tensor == 1:
         return
-    kind, size = type(model).__name__, parallel_state.tp_size
+    kind, size = type(model).__name__, parallel_state.layout.tensor
     plan = diffusers_compat.tensor_parallel_plan(model)
     try:
         if not plan:
@@ -37,14 +37,16 @@ def shard(name: str, model: Any, parallel_state: ParallelState) -> None:
         layer = model.get_submodule(path)
         weight = getattr(layer, attribute)
         if spec.dim is None:  # The ranks' outputs are summed, so only one rank keeps this bias.
-            kept = weight.clone() if parallel_state.tp_rank == 0 else torch.zeros_like(weight)
+            kept = weight.clone() if parallel_state.tensor_rank == 0 else torch.zeros_like(weight)
         else:  # A fused layer is several projections side by side, and each is split.
             parts = weight.split(spec.block_sizes, spec.dim)
-            kept = torch.cat([part.chunk(size, spec.dim)[parallel_state.tp_rank] for part in parts], spec.dim)
+            kept = torch.cat(
+                [part.chunk(size, spec.dim)[parallel_state.tensor_rank] for part in parts], spec.dim
+            )
         setattr(layer, attribute, nn.Parameter(kept, requires_grad=False))
         if spec.dim == 1:
-            layer.register_forward_pre_hook(partial(_own_features, kept.shape[1], parallel_state.tp_rank))
-            layer.register_forward_hook(partial(_summed, parallel_state.tp_group))
+            layer.register_forward_pre_hook(partial(_own_features, kept.shape[1], parallel_state.tensor_rank))
+            layer.register_forward_hook(partial(_summed, parallel_state.tensor_group))
     return_freed_memory()
 
 

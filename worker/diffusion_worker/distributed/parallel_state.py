@@ -1,17 +1,17 @@
 """The ranks of one pod, and their torch.distributed process groups.
 
-Rank r holds shard r % tp_size of rank group r // tp_size. Weights and activations go over the platform's
-collective backend, and everything else over Gloo. Nothing here times out, because the supervisor watches for
-progress.
+`RankLayout` defines the groups. Weights and activations go over the platform's collective backend, and
+everything else over Gloo. Nothing here times out, because the supervisor watches for progress.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
+from diffusion_api.rank_layout import RankLayout
 from diffusion_api.reasons import Failure
 from diffusion_worker.compat import torch_compat
 from diffusion_worker.platforms.base import Platform
@@ -24,63 +24,67 @@ _CONNECTING_BYTES = (2**20, 64 * 2**20)  # About as large as a small and a large
 class ParallelState:
     """This rank's place among the pod's ranks, and the collectives between them.
 
-    The constructor gives a single rank with no process group. Use `join` for several ranks.
+    The constructor makes no process group, which suits a single rank or a plan. Use `join` for several ranks.
     """
 
-    rank = 0
-    dp_size = tp_size = 1
-    dp_group: Any = None  # The ranks that hold the same tensor-parallel shard, one in each rank group.
-    tp_group: Any = None  # The ranks of this rank group.
+    weight_group: Any = None
+    tensor_group: Any = None
+    context_group: Any = None  # It also takes tensors on the host, over Gloo.
     _schedule_group: Any = None  # All ranks, over Gloo, for `all_gather_ints`.
     _vote_group: Any = None  # The ranks of this rank group, over Gloo, for `any_in_rank_group`.
 
-    def __init__(self) -> None:
+    def __init__(self, layout: RankLayout | None = None, rank: int = 0) -> None:
+        self.layout, self.rank = layout or RankLayout(), rank
         # A background thread reports its failure here, since it has no caller to raise to.
         self.on_failure: Callable[[Failure], None] = lambda _: None
 
     @property
     def world_size(self) -> int:
-        return self.dp_size * self.tp_size
+        return self.layout.ranks
 
     @property
-    def dp_rank(self) -> int:
-        return self.rank // self.tp_size
+    def weight_rank(self) -> int:
+        return self._place_in(self.layout.weight_groups)
 
     @property
-    def tp_rank(self) -> int:
-        return self.rank % self.tp_size
+    def tensor_rank(self) -> int:
+        return self._place_in(self.layout.tensor_groups)
+
+    @property
+    def context_rank(self) -> int:
+        return self._place_in(self.layout.context_groups)
+
+    @property
+    def leads_rank_group(self) -> bool:
+        """Whether this is the rank that reports its rank group's progress and sends its output."""
+        return self._place_in(self.layout.rank_groups) == 0
 
     @classmethod
-    def join(
-        cls, rank: int, dp_size: int, tp_size: int, rendezvous: str, platform: Platform
-    ) -> "ParallelState":
+    def join(cls, rank: int, layout: RankLayout, rendezvous: str, platform: Platform) -> "ParallelState":
         """Create the process groups. It returns once every rank has joined.
 
         `rendezvous` is the path of a new file that the ranks share. It may be empty for a single rank.
         """
-        parallel_state = cls()
-        parallel_state.rank, parallel_state.dp_size, parallel_state.tp_size = rank, dp_size, tp_size
+        state, backend = cls(layout, rank), platform.collective_backend
         if not rendezvous:
-            return parallel_state
-        store = dist.FileStore(rendezvous, parallel_state.world_size)  # type: ignore[attr-defined]
+            return state
+        store = dist.FileStore(rendezvous, layout.ranks)  # type: ignore[attr-defined]
         store.set_timeout(_NEVER)
-        dist.init_process_group(
-            "gloo", store=store, rank=rank, world_size=parallel_state.world_size, timeout=_NEVER
-        )
-        grid = torch.arange(parallel_state.world_size).view(dp_size, tp_size)
-
-        def own_group(rows: torch.Tensor, backend: str) -> Any:
-            return dist.new_subgroups_by_enumeration(rows.tolist(), _NEVER, backend)[0]
-
-        parallel_state._schedule_group = dist.new_group(backend="gloo", timeout=_NEVER)
-        if dp_size > 1 or tp_size == 1:
-            parallel_state.dp_group = own_group(grid.T, platform.collective_backend)
-        if tp_size > 1:
-            parallel_state.tp_group = own_group(grid, platform.collective_backend)
-            parallel_state._vote_group = own_group(grid, "gloo")
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=layout.ranks, timeout=_NEVER)
+        state._schedule_group = dist.new_group(backend="gloo", timeout=_NEVER)
+        if layout.weight_group_size > 1 or layout.tensor == 1:
+            state.weight_group = _own_group(layout.weight_groups, backend)
+        if layout.tensor > 1:
+            state.tensor_group = _own_group(layout.tensor_groups, backend)
+        if layout.context > 1:
+            # diffusers exchanges token counts on the host, if the backend's name has "cpu" in it.
+            backends = {"cpu": "gloo", platform.device.type: backend}
+            state.context_group = _own_group(layout.context_groups, ",".join(map(":".join, backends.items())))
+        if layout.splits_requests:
+            state._vote_group = _own_group(layout.rank_groups, "gloo")
         with platform.connecting():
-            parallel_state.connect(platform)
-        return parallel_state
+            state.connect(platform)
+        return state
 
     def connect(self, platform: Platform) -> None:
         """Use each group as requests will, so that its buffers exist before the memory budget is spent.
@@ -88,17 +92,25 @@ class ParallelState:
         NCCL connects and allocates for each algorithm at its first use, and chooses the algorithm by the
         collective and its size. Gloo has no buffers on the device.
         """
-        for group in filter(None, (self.dp_group, self.tp_group)):
+        layout = self.layout
+        for group in filter(None, (self.weight_group, self.tensor_group, self.context_group)):
             dist.all_reduce(torch.zeros(1, device=platform.device), group=group)
         for size in () if platform.collective_backend == "gloo" else _CONNECTING_BYTES:
-            if self.dp_size > 1:
-                self.all_gather_shards(
-                    torch.zeros(size // 4 // self.dp_size * self.dp_size, device=platform.device)
-                )
-            if self.tp_size > 1:
-                dist.all_reduce(torch.zeros(size // 4, device=platform.device), group=self.tp_group)
+            whole = torch.zeros(size // 4 // layout.ranks * layout.ranks, device=platform.device)
+            if layout.weight_group_size > 1:
+                self.all_gather_shards(whole)
+            if layout.tensor > 1:
+                dist.all_reduce(whole, group=self.tensor_group)
+            if layout.context > 1:
+                dist.all_to_all_single(torch.empty_like(whole), whole, group=self.context_group)
+                torch_compat.all_gather(whole, whole.chunk(layout.context)[0].clone(), self.context_group)
+            del whole
         platform.check()
         platform.release_cached()
+
+    def of_weight_group(self, values: Sequence[T]) -> list[T]:
+        """Out of every rank's value, those of the ranks that hold the same weights as this one."""
+        return [values[rank] for rank in self.layout.weight_groups[self.tensor_rank]]
 
     def all_gather_object(self, value: T) -> list[T]:
         """Every rank's value. Only the main thread may call this, and only while starting."""
@@ -119,11 +131,19 @@ class ParallelState:
 
     def any_in_rank_group(self, yes: bool) -> bool:
         """Whether any rank of this rank group passes True."""
-        if self.tp_size == 1:
+        if not self.layout.splits_requests:
             return yes
         dist.all_reduce(votes := torch.tensor([int(yes)]), group=self._vote_group)
         return bool(votes)
 
     def all_gather_shards(self, whole: torch.Tensor) -> None:
-        """Fill in the other rank groups' shards of `whole`, which has one equal shard for each rank group."""
-        torch_compat.all_gather(whole, whole.chunk(self.dp_size)[self.dp_rank], self.dp_group)
+        """Fill in the other ranks' shards of `whole`, which has an equal one for each of the weight group."""
+        own = whole.chunk(self.layout.weight_group_size)[self.weight_rank]
+        torch_compat.all_gather(whole, own, self.weight_group)
+
+    def _place_in(self, groups: Sequence[range]) -> int:
+        return next(group.index(self.rank) for group in groups if self.rank in group)
+
+
+def _own_group(groups: Sequence[range], backend: str) -> Any:
+    return dist.new_subgroups_by_enumeration([list(group) for group in groups], _NEVER, backend)[0]

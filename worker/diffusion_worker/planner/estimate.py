@@ -35,7 +35,7 @@ class ComponentEstimate:
     placement: Placement
     dtype: torch.dtype
     mapped: bool  # Its weights are read straight from the memory-mapped checkpoint.
-    dp_size: int
+    shards: int  # The ranks of a weight group.
     fixed_bytes: int  # The weights outside its blocks.
     blocks: tuple[BlockSize, ...]
     slots: int = SLOTS  # Of the ring, which all components share.
@@ -43,7 +43,7 @@ class ComponentEstimate:
 
     @classmethod
     def of(
-        cls, model: nn.Module, placement: Placement, dtype: torch.dtype, mapped: bool, dp_size: int
+        cls, model: nn.Module, placement: Placement, dtype: torch.dtype, mapped: bool, shards: int
     ) -> Self:
         backend = BACKENDS[placement.mode]
         parts = partition(model, placement, backend.granularity)
@@ -51,14 +51,14 @@ class ComponentEstimate:
             BlockSize(
                 path,
                 bytes_of(weights),
-                backend.host_bytes(weights, dp_size),
+                backend.host_bytes(weights, shards),
                 flat_bytes(weights),
                 expected_bytes([weight.get() for weight in weights]),
             )
             for path, weights in parts.groups.items()
         )
         operand = max((weight.format.operand_bytes(weight) for weight in linear_weights(model)), default=0)
-        return cls(placement, dtype, mapped, dp_size, bytes_of(parts.fixed), blocks, operand_bytes=operand)
+        return cls(placement, dtype, mapped, shards, bytes_of(parts.fixed), blocks, operand_bytes=operand)
 
     @property
     def backend(self) -> type[OffloadBackend]:
@@ -100,7 +100,7 @@ class ComponentEstimate:
             else block
             for block in self.resident_blocks
         ]
-        sizes = ComponentSizes(self.fixed_bytes, resident, self.offloaded_blocks, self.dp_size, self.slots)
+        sizes = ComponentSizes(self.fixed_bytes, resident, self.offloaded_blocks, self.shards, self.slots)
         return self.backend.estimate(sizes)
 
     def _stays_compressed(self, block: BlockSize) -> bool:

@@ -49,8 +49,8 @@ class MemoryPlan:
         sizes: dict[str, list[int]] = {mode: [] for mode in BACKENDS}
         for component in self.components:
             sizes[component.placement.mode] += [block.device_bytes for block in component.slot_blocks]
-        dp_size = self.config.parallel.data_parallel_size
-        slots = (backend.slot_bytes(sizes[mode], dp_size, self.slots) for mode, backend in BACKENDS.items())
+        shards = self.config.parallel.layout.weight_group_size
+        slots = (backend.slot_bytes(sizes[mode], shards, self.slots) for mode, backend in BACKENDS.items())
         return sum(slots) + landing_bytes(self.compressed_sizes)
 
     @property
@@ -89,7 +89,7 @@ class MemoryPlan:
     def host_bytes_if(self, pinned: bool) -> int:
         parallel = self.config.parallel
         held = sum(component.host_bytes for component in self.components if pinned or not component.mapped)
-        # Rank groups share one copy, but each tensor-parallel rank has its own.
+        # Each weight group has one copy.
         weights = held * parallel.tensor_parallel_size + self.evictable_host_bytes
         return weights + parallel.shared_bytes + self.loras.host_bytes * parallel.ranks
 

@@ -60,8 +60,8 @@ def make_plan(
         if component.weight_plan is not None and not rewrite and (may_move or why_not_mapped):
             weight_plans[component.name] = component.weight_plan
         model = _rewritten(component, placement, config) if rewrite else component.meta_model
-        mapped, dp_size = may_move and not why_not_mapped, config.parallel.data_parallel_size
-        estimates.append(ComponentEstimate.of(model, placement, component.dtype, mapped, dp_size))
+        mapped, shards = may_move and not why_not_mapped, config.parallel.layout.weight_group_size
+        estimates.append(ComponentEstimate.of(model, placement, component.dtype, mapped, shards))
 
     fallbacks += _host_store_fallbacks(config, placed.placements)
     fallbacks += step_cache.unsupported_reasons(config.cache, info.dits)
@@ -113,7 +113,7 @@ def _weight_rewrites(component: Component, config: WorkerConfig) -> Iterator[Fai
             Reason.TENSOR_PARALLEL, f"{name} is split over {parallel.tensor_parallel_size} ranks.", name
         )
     if parallel.use_hsdp:
-        message = f"{name} is loaded for FSDP2, with {parallel.data_parallel_size} shards."
+        message = f"{name} is loaded for FSDP2, with {parallel.layout.weight_group_size} shards."
         yield Failure(Reason.HSDP, message, name)
     if config.quantization != "none":
         yield Failure(Reason.ONLINE_QUANTIZATION, f"{name} is quantised to {config.quantization}.", name)
@@ -134,8 +134,7 @@ def _rewritten(component: Component, placement: Placement, config: WorkerConfig)
             "use a file with plain weights."
         )
         raise Failure(Reason.CUSTOM_WEIGHT_LOADER, message, component.name)
-    model, first_rank = copy.deepcopy(component.meta_model), ParallelState()
-    first_rank.tp_size = config.parallel.tensor_parallel_size
+    model, first_rank = copy.deepcopy(component.meta_model), ParallelState(config.parallel.layout)
     tensor_parallel.shard(component.name, model, first_rank)
     quantization.quantize(model, placement.blocks, config.quantization)
     return model

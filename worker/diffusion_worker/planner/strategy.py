@@ -45,7 +45,7 @@ def place_components(
     if not can_offload and (choice.components or any(map(_moves, placements))):
         message = f"The {config.accelerator.type} platform has no separate device memory to offload from."
         on_device = tuple(
-            _over_rank_groups(_on_device(placement), config, choice) for placement in placements
+            _over_weight_group(_on_device(placement), config, choice) for placement in placements
         )
         return PlacementPlan("none", on_device, (Failure(Reason.OFFLOAD_UNSUPPORTED, message),))
 
@@ -63,7 +63,7 @@ def place_components(
     if choice.moves_encoders and any(c.role == "dit" for c in components):
         placements = [_with_encoder(c, p) for c, p in zip(components, placements, strict=True)]
     in_effect = any(_moves(placement) and placement.role in choice.components for placement in placements)
-    placements = [_over_rank_groups(placement, config, choice) for placement in placements]
+    placements = [_over_weight_group(placement, config, choice) for placement in placements]
     if can_offload:
         placements = [_evictable(c, p, config, choice) for c, p in zip(components, placements, strict=True)]
     return PlacementPlan(choice.strategy if in_effect else "none", tuple(placements), tuple(fallbacks))
@@ -114,7 +114,7 @@ def _with_encoder(component: Component, placement: Placement) -> Placement:
     return replace(placement, mode=ModelLevelBackend.mode, blocks=blocks, requested=False)
 
 
-def _over_rank_groups(placement: Placement, config: WorkerConfig, choice: OffloadChoice) -> Placement:
+def _over_weight_group(placement: Placement, config: WorkerConfig, choice: OffloadChoice) -> Placement:
     """The placement with HSDP or AllGather, if the spec asks for either."""
     streams = _moves_by_block(placement)
     if config.parallel.sharded and placement.role == "dit":
@@ -124,7 +124,7 @@ def _over_rank_groups(placement: Placement, config: WorkerConfig, choice: Offloa
             raise Failure(Reason.PARALLELISM_UNSUPPORTED, message, placement.name)
         resident = placement.resident if streams else frozenset(placement.blocks)
         return replace(placement, mode=FsdpBackend.mode, resident=resident)
-    if streams and placement.role in choice.allgather and config.parallel.data_parallel_size > 1:
+    if streams and placement.role in choice.allgather and config.parallel.layout.weight_group_size > 1:
         return replace(placement, mode=AllGatherBackend.mode)
     return placement
 

@@ -143,7 +143,7 @@ class Models:
         outcome: object
         try:
             outcome = runner.run(request.params)
-            outcome = None if self._ranks.tp_rank else outcome
+            outcome = outcome if self._ranks.leads_rank_group else None
         except RequestError as error:
             outcome = error
         steps.end()

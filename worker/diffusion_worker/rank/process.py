@@ -72,9 +72,7 @@ def _start(setup: RankSetup, index: int, reporter: Reporter) -> "Models":
         # This looks for other processes on the device. It must do so before NCCL takes memory, which
         # could be mistaken for theirs.
         platform.memory()
-    ranks = ParallelState.join(
-        index, parallel.data_parallel_size, parallel.tensor_parallel_size, setup.rendezvous, platform
-    )
+    ranks = ParallelState.join(index, parallel.layout, setup.rendezvous, platform)
     ranks.on_failure, reporter.has_peers = reporter.fail, ranks.world_size > 1
     if setup.compile_cache:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(setup.compile_cache)

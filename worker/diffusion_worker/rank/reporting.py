@@ -46,14 +46,14 @@ class StepReporter:
             self._stopped = True
             raise RequestError(CANCELLED_STATUS, "The request was cancelled.")
         now = time.perf_counter()
-        if self._parallel_state.tp_rank == 0:
+        if self._parallel_state.leads_rank_group:
             seconds = self._last_step_time and now - self._last_step_time
             self._send(StepStarted(self._request_id, seconds, self._progress.fraction))
         self._last_step_time = now
 
     def report_part(self) -> None:
         """Show that a long decode is not stuck. This is no step, so it has no time and no vote."""
-        if self._parallel_state.tp_rank == 0:
+        if self._parallel_state.leads_rank_group:
             self._send(StepStarted(self._request_id, None, self._progress.fraction))
 
     def end(self) -> None:

@@ -430,7 +430,7 @@ class RankWorker:
     def _open_to_larger_requests(self, fit: Fit, spare: int, evictable: int) -> None:
         """Let requests evict resident blocks, and offer no more than they then have room for."""
         parallel = self._config.parallel
-        runs_alone = parallel.tensor_parallel_size == 1 and not parallel.sharded
+        runs_alone = not (parallel.layout.splits_requests or parallel.sharded)
         evictable = min(self._ranks.all_gather_object(evictable))
         reserved = fit.profile.activations
         room = RequestRoom(fit.profile.cost, reserved + max(0, spare), evictable, runs_alone, reserved)

@@ -26,7 +26,9 @@ def open_store(
             *_origin(c, files, config.model),
             str(c.dtype),
             common,
-            [parallel_state.tp_rank, parallel_state.tp_size, quantiser] if c.role == "dit" else None,
+            [parallel_state.tensor_rank, parallel_state.layout.tensor, quantiser]
+            if c.role == "dit"
+            else None,
         ]
         for c in info.components
     }

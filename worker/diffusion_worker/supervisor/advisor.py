@@ -51,7 +51,7 @@ class Advisor:
 
     def observe(self, report: Report, queued: bool = False) -> None:
         """Call this once the worker serves, and after each request. `queued` says whether others wait."""
-        stalled = report.stall_seconds / self._config.parallel.tensor_parallel_size
+        stalled = report.stall_seconds / self._config.parallel.layout.rank_group_size
         encoders = sum(part.streamed_bytes for part in report.components if part.role == "text_encoder")
         link = report.link_seconds, report.link_bytes
         self._totals.append(_Totals(self._busy_seconds, stalled, *link, encoders, report.evicted_blocks))
@@ -88,7 +88,7 @@ class Advisor:
             )
         else:
             # An encoder computes so little that nearly all of its transfer is spent waiting.
-            copying = recent.encoder_bytes / rate / self._config.parallel.tensor_parallel_size
+            copying = recent.encoder_bytes / rate / self._config.parallel.layout.rank_group_size
             hint = self._for_waiting(report, share, min(share, copying / recent.busy_seconds), queued)
         self.advice = Finding(reason=reason.value, message=message, hint=hint)
 
@@ -130,7 +130,7 @@ class Advisor:
                     " quantization: int8 changes images slightly, and could make them "
                     f"{_gain(min(share, 0.5))}."
                 )
-        if queued and config.parallel.tensor_parallel_size == 1 and not choice.allgather:
+        if queued and not config.parallel.layout.splits_requests and not choice.allgather:
             lanes = min(math.ceil(config.serving.max_concurrent_requests / (1 - share)), _MOST_CONCURRENT)
             hint += (
                 f" Requests are queuing, and serving.maxConcurrentRequests: {lanes} would share the copies."

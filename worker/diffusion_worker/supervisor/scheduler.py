@@ -1,7 +1,6 @@
 """Decides which request runs next, and on which rank group. It only keeps state, and does no I/O.
 
-A rank group is the ranks that run a request together. A worker has `parallel.dataParallelSize` of them, and
-each has `parallel.tensorParallelSize` ranks.
+A rank group is the ranks that run a request together. `RankLayout` says which those are.
 
 Requests run in the order of their arrival, with two exceptions. A *cold* request, whose model must first be
 loaded or woken, lets the others pass. And a request for a model that is on the device goes first, which saves
@@ -19,6 +18,7 @@ from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from diffusion_api.http.errors import CANCELLED_STATUS
+from diffusion_api.rank_layout import RankLayout
 from diffusion_worker.request_error import RequestError
 from diffusion_worker.requests.params import RequestParams
 from diffusion_worker.supervisor.loaded_model import LoadedModel
@@ -92,7 +92,7 @@ class Scheduler:
     Cold requests have as many places again as the others, so a model that is loading takes none of theirs.
     """
 
-    def __init__(self, rank_groups: int, ranks_per_group: int, queue_size: int, lanes: int = 1) -> None:
+    def __init__(self, layout: RankLayout, queue_size: int, lanes: int = 1) -> None:
         self.waiting: deque[Request] = deque()
         # The requests that hold a lane, by id. A cancelled one holds it until its ranks have stopped.
         self.running: dict[str, Request] = {}
@@ -100,8 +100,8 @@ class Scheduler:
         self.parked: dict[RequestProgress, tuple[float, str]] = {}
         self._last_model: LoadedModel | None = None
         self.last_seconds = 1.0  # How long the latest request ran that was not cancelled.
-        self._rank_groups, self._ranks_per_group, self._queue_size = rank_groups, ranks_per_group, queue_size
-        self.capacity = rank_groups * lanes
+        self._layout, self._queue_size = layout, queue_size
+        self.capacity = layout.data * lanes
 
     @property
     def cold(self) -> int:
@@ -164,7 +164,7 @@ class Scheduler:
         for passed in itertools.takewhile(lambda each: each is not request, self.waiting):
             passed.overtakes, passed.overtaken_at = passed.overtakes + 1, min(passed.overtaken_at, now)
         self.waiting.remove(request)
-        request.state, request.rank_group = RequestState.RUNNING, min(range(self._rank_groups), key=self.load)
+        request.state, request.rank_group = RequestState.RUNNING, min(range(self._layout.data), key=self.load)
         request.progress.started_at = now
         self.running[request.id] = request
         request.model.counts.requests += 1
@@ -191,7 +191,7 @@ class Scheduler:
         """Take one rank's answer. Returns the request if that was the last, which frees its lane."""
         request = self.running[request_id]
         request.outcomes.append(outcome)
-        if len(request.outcomes) < self._ranks_per_group:
+        if len(request.outcomes) < self._layout.rank_group_size:
             return None
         del self.running[request_id]
         request.progress.ended_at = time.monotonic()

@@ -102,10 +102,7 @@ class Supervisor:
         self.live_error: Finding | None = None  # What is wrong with the live config as a whole.
         parallel, serving = config.parallel, config.serving
         self._scheduler = scheduler = Scheduler(
-            parallel.data_parallel_size,
-            parallel.tensor_parallel_size,
-            serving.queue_size,
-            serving.max_concurrent_requests,
+            parallel.layout, serving.queue_size, serving.max_concurrent_requests
         )
         self.models: dict[str, Model] = {}
         self.metrics = Metrics(
@@ -348,9 +345,8 @@ class Supervisor:
             self._folders.cache,
         )
         self._ranks = [RankProcess(n, setup, self._receive) for n in range(parallel.ranks)]
-        size = parallel.tensor_parallel_size
         self._dispatcher.rank_groups = [
-            self._ranks[first : first + size] for first in range(0, parallel.ranks, size)
+            [self._ranks[n] for n in group] for group in parallel.layout.rank_groups
         ]
         self._loader.forget_ranks()
         # A pool waits for RankStarted, so that no member is blamed for a rank that cannot start.
@@ -395,7 +391,7 @@ class Supervisor:
         # A rank that is no longer in the list is one that the supervisor has killed.
         if self.failed.is_set() or rank not in self._ranks:
             return
-        rank_group = rank.index // self.config.parallel.tensor_parallel_size
+        rank_group = self.config.parallel.layout.rank_group_of(rank.index)
         match message:
             case StepStarted(request_id, seconds, progress):
                 self._scheduler.record_progress(request_id, progress)
@@ -451,7 +447,7 @@ class Supervisor:
         elif error := news.report.error:
             if self.lone and _FAULT_OF_A_KERNEL.search(error.message):
                 self._dispatcher.fail_all(
-                    _ended_the_worker, rank.index // model.config.parallel.tensor_parallel_size
+                    _ended_the_worker, model.config.parallel.layout.rank_group_of(rank.index)
                 )
             self._loader.fail(model, error, news.report)
         elif isinstance(news, ModelReport):

@@ -11,8 +11,8 @@ class Separate(StrEnum):
 
     CACHE = "cache.backend: cache_dit keeps one state for all passes. first_block and mag_cache do not."
     UNMEASURED = (
-        "With tensorParallelSize or useHsdp, a rank cannot recover from running out of memory. "
-        "Set accelerator.memoryBudget or offload.mode: auto, so that the passes' memory is measured."
+        "With tensorParallelSize, contextParallelSize or useHsdp, a rank cannot recover from running out of "
+        "memory. Set accelerator.memoryBudget or offload.mode: auto, so that the passes' memory is measured."
     )
     NO_ROOM = (
         "The largest request fits the device's memory, or accelerator.memoryBudget, only without sharing."
@@ -36,5 +36,5 @@ def reason_against(config: WorkerConfig, has_cache: bool) -> Separate | None:
     """Why the spec rules sharing out, if it does."""
     if has_cache and not StepCache.has_branches(config.cache):
         return Separate.CACHE
-    runs_together = config.parallel.tensor_parallel_size > 1 or config.parallel.sharded
+    runs_together = config.parallel.layout.splits_requests or config.parallel.sharded
     return Separate.UNMEASURED if runs_together and not config.measures_memory else None

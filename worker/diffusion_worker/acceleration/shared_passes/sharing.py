@@ -88,7 +88,7 @@ class PassSharing:
         self.off: Separate | None = None  # Set if no request may share.
         self.latest: Separate | None = None  # Why the latest guided request did not.
         # Whether passes run separately after memory has run out. One rank of several cannot decide that.
-        self._falls_back = ranks.tp_size == 1
+        self._falls_back = not ranks.layout.splits_requests
         self.shared_passes = self.wasted_passes = 0
         self.most_passes = 1  # The most that have shared a trip.
         self._dits = {name: dits[name] for name in blocks}
@@ -148,7 +148,7 @@ class PassSharing:
         """
         streamed = set(filter(self._is_streamed, self._dits))
         # A rank group's ranks vote at each pass, and one of them may have blocks evicted.
-        if self.off or not (streamed or (self._dits and self._ranks.tp_size > 1)):
+        if self.off or not (streamed or (self._dits and self._ranks.layout.splits_requests)):
             yield
             return
         self._request = request = _Request(step_number, streamed, separately, may_guide)

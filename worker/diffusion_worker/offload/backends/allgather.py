@@ -1,4 +1,4 @@
-"""AllGather offload: each rank group copies its shard of a block from the host, and gathers the other shards.
+"""AllGather offload: each rank copies its shard of a block from the host, and gathers its weight group's.
 
 Copying, gathering and computing each have a stream. So with three slots, they work on three blocks at once.
 """
@@ -24,8 +24,8 @@ from diffusion_worker.offload.param_group import ParamGroup, ParamRef, assign, c
 from diffusion_worker.weights.host.flat_buffer import aligned
 
 
-def _shard_bytes(size: int, dp_size: int) -> int:
-    return aligned(-(-size // dp_size))
+def _shard_bytes(size: int, shards: int) -> int:
+    return aligned(-(-size // shards))
 
 
 class _Slot:
@@ -37,23 +37,23 @@ class _Slot:
         self.held: ParamGroup | None = None
         self.own_shards: list[CopyOp] = []
         self.all_shards: list[torch.Tensor] = []
-        dp_rank, dp_size = context.parallel_state.dp_rank, context.parallel_state.dp_size
+        own, shards = context.parallel_state.weight_rank, context.parallel_state.layout.weight_group_size
         for params in groups:
-            size = _shard_bytes(params.source.device_bytes, dp_size)
-            start = dp_rank * size
+            size = _shard_bytes(params.source.device_bytes, shards)
+            start = own * size
             shard = params.flat_buffer.part(start, start + size)
             self.own_shards.append(CopyOp(source_of(shard), memory[start : start + shard.size]))
-            self.all_shards.append(memory[: size * dp_size])
+            self.all_shards.append(memory[: size * shards])
 
 
 class AllGatherBackend(GatherBackend):
-    """Streams blocks like the layerwise backend, but each rank group copies only its own shard over PCIe."""
+    """Streams blocks like the layerwise backend, but each rank copies only its own shard over PCIe."""
 
     mode = "gathered"
 
     @classmethod
-    def slot_bytes(cls, sizes: Sequence[int], dp_size: int, slots: int) -> int:
-        return SLOTS * dp_size * _shard_bytes(max(sizes, default=0), dp_size)
+    def slot_bytes(cls, sizes: Sequence[int], shards: int, slots: int) -> int:
+        return SLOTS * shards * _shard_bytes(max(sizes, default=0), shards)
 
     @classmethod
     def estimate(cls, sizes: ComponentSizes) -> MemoryEstimate:
@@ -63,7 +63,7 @@ class AllGatherBackend(GatherBackend):
             resident_bytes=sum(block.weight_bytes for block in sizes.resident),
             peak_loaded_bytes=fullest_slots(weights),
             pinnable_bytes=sum(block.host_bytes for block in sizes.offloaded),
-            bytes_per_call=sum(weights) // sizes.dp_size,
+            bytes_per_call=sum(weights) // sizes.shards,
         )
 
     def __init__(self, context: BackendContext) -> None:
@@ -71,13 +71,13 @@ class AllGatherBackend(GatherBackend):
         self._blocks = blocks = context.weights.blocks_in(self.mode)
         self._groups, self._parallel_state = [block.params for block in blocks], context.parallel_state
         sizes = [params.source.device_bytes for params in self._groups]
-        size = self.slot_bytes(sizes, self._parallel_state.dp_size, SLOTS)
+        size = self.slot_bytes(sizes, self._parallel_state.layout.weight_group_size, SLOTS)
         slot_memory = context.pool.allocate_slots(size, context.undo)
         self._slots = [_Slot(part, self._groups, context) for part in slot_memory.chunk(SLOTS)]
         self._addresses = range(slot_memory.data_ptr(), slot_memory.data_ptr() + slot_memory.nbytes)
         context.undo.callback(self._slots.clear)
-        shards = [copy.source for copy in self._slots[0].own_shards]
-        self._copier = context.open_copier(shards, consumer=self._stream)
+        sources = [copy.source for copy in self._slots[0].own_shards]
+        self._copier = context.open_copier(sources, consumer=self._stream)
         context.undo.callback(self._stream.synchronize)
         for slot in self._slots:
             self._compute.record(slot.events.free)

@@ -32,7 +32,7 @@ class BlockSize:
 
     path: str
     weight_bytes: int
-    host_bytes: int  # As the backend lays it out, for all rank groups together.
+    host_bytes: int  # As the backend lays it out, for a whole weight group.
     device_bytes: int
     compressed_bytes: int | None = None  # What it is expected to compress to, if it shrinks.
 
@@ -44,7 +44,7 @@ class ComponentSizes:
     fixed_bytes: int  # The weights outside its blocks.
     resident: Sequence[BlockSize]
     offloaded: Sequence[BlockSize]
-    dp_size: int
+    shards: int  # The ranks of a weight group.
     slots: int  # Of the ring.
 
 
@@ -123,12 +123,12 @@ class OffloadBackend(ABC):
         return not placement.stays
 
     @classmethod
-    def host_bytes(cls, weights: Sequence[Weight], dp_size: int) -> int:
-        """The host memory that one block takes, for all rank groups together."""
+    def host_bytes(cls, weights: Sequence[Weight], shards: int) -> int:
+        """The host memory that one block takes, for a whole weight group."""
         return flat_bytes(weights)
 
     @classmethod
-    def slot_bytes(cls, sizes: Sequence[int], dp_size: int, slots: int) -> int:
+    def slot_bytes(cls, sizes: Sequence[int], shards: int, slots: int) -> int:
         """The device memory of this backend's slots, given the size of every block that it offloads."""
         return 0
 

@@ -1,4 +1,4 @@
-"""HSDP: FSDP2 keeps one shard of each block on each rank group, in device memory or in host memory.
+"""HSDP: FSDP2 keeps one shard of each block on each rank of a weight group, in device or host memory.
 
 With its own hooks, FSDP2 would need every rank to run every block. So each block is sharded inside a holder
 module that is never called. The communication thread calls `unshard` and `reshard`, on a stream of its own.
@@ -47,28 +47,28 @@ class FsdpBackend(GatherBackend):
         return placement.resident != set(placement.blocks)
 
     @classmethod
-    def host_bytes(cls, weights: Sequence[Weight], dp_size: int) -> int:
+    def host_bytes(cls, weights: Sequence[Weight], shards: int) -> int:
         """FSDP2 pins each shard with torch's allocator, which rounds it up to a power of two."""
-        shards = [-(-bytes_of([weight]) // dp_size) for weight in weights]
-        return dp_size * sum(1 << (shard - 1).bit_length() for shard in shards)
+        sizes = [-(-bytes_of([weight]) // shards) for weight in weights]
+        return shards * sum(1 << (shard - 1).bit_length() for shard in sizes)
 
     @classmethod
     def estimate(cls, sizes: ComponentSizes) -> MemoryEstimate:
         weights = [block.weight_bytes for block in (*sizes.resident, *sizes.offloaded)]
-        resident = sum(block.weight_bytes // sizes.dp_size for block in sizes.resident)
+        resident = sum(block.weight_bytes // sizes.shards for block in sizes.resident)
         return MemoryEstimate(
             # FSDP2 holds a whole block for each slot, and a buffer for the one that it is gathering.
             lasting_device_bytes=sizes.fixed_bytes + resident + (SLOTS + 1) * max(weights),
             resident_bytes=resident,
             peak_loaded_bytes=fullest_slots(weights),
-            pinnable_bytes=sum(block.host_bytes for block in sizes.offloaded) // sizes.dp_size,
-            bytes_per_call=sum(block.weight_bytes for block in sizes.offloaded) // sizes.dp_size,
+            pinnable_bytes=sum(block.host_bytes for block in sizes.offloaded) // sizes.shards,
+            bytes_per_call=sum(block.weight_bytes for block in sizes.offloaded) // sizes.shards,
         )
 
     def __init__(self, context: BackendContext) -> None:
         super().__init__(context)
-        platform, self._dp_size = context.platform, context.parallel_state.dp_size
-        self._mesh = DeviceMesh.from_group(context.parallel_state.dp_group, platform.device.type)
+        platform, self._shards = context.platform, context.parallel_state.layout.weight_group_size
+        self._mesh = DeviceMesh.from_group(context.parallel_state.weight_group, platform.device.type)
         self._events = [SlotEvents(platform) for _ in range(SLOTS)]
         self._held: list[int | None] = [None] * SLOTS  # The block in each slot.
         self._running: set[int] = set()
@@ -95,7 +95,7 @@ class FsdpBackend(GatherBackend):
         with profiler_range("offload.gather"):
             self._stream.run(lambda: sharded.holder.unshard(async_op=True).wait())
         self._stream.record(self._events[slot].ready)
-        own = sharded.size // self._dp_size
+        own = sharded.size // self._shards
         sharded.stats.record_load(sharded.size, own, gathered=sharded.size - own)
         sharded.stats.streamed -= own if sharded.resident else 0
 
@@ -116,12 +116,12 @@ class FsdpBackend(GatherBackend):
 
         name, pinner = block.placement.name, self._context.pinner
         stats, resident = self._context.weights.stats[name], block.path in block.placement.resident
-        size, padded = bytes_of(block.weights), self.host_bytes(block.weights, self._dp_size)
+        size, padded = bytes_of(block.weights), self.host_bytes(block.weights, self._shards)
         pinned = (
-            pinner.enabled and not resident and pinner.budget.reserve(name, padded // self._dp_size, padded)
+            pinner.enabled and not resident and pinner.budget.reserve(name, padded // self._shards, padded)
         )
-        stats.pinned += padded // self._dp_size if pinned else 0
-        stats.resident += size // self._dp_size if resident else 0
+        stats.pinned += padded // self._shards if pinned else 0
+        stats.resident += size // self._shards if resident else 0
         own = {id(weight.get()) for weight in block.weights}
         policy = OffloadPolicy() if resident else CPUOffloadPolicy(pinned and self._mesh.device_type != "cpu")
         with self._context.pool.watchdog():

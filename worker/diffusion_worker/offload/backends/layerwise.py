@@ -30,7 +30,7 @@ class LayerwiseBackend(OffloadBackend):
     allows_resident_blocks = allows_compression = True
 
     @classmethod
-    def slot_bytes(cls, sizes: Sequence[int], dp_size: int, slots: int) -> int:
+    def slot_bytes(cls, sizes: Sequence[int], shards: int, slots: int) -> int:
         return ring_bytes(sizes, slots)
 
     @classmethod

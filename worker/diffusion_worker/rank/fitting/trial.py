@@ -49,7 +49,7 @@ class TrialRun:
         _set_room_to_share(self.lanes, True)
         profile = self.commons.on_lane(0, measure)
         sharing = runner.sharing
-        if not sharing.is_on and self.ranks.tp_size > 1:
+        if not sharing.is_on and self.ranks.layout.splits_requests:
             # A request that evicts blocks would share unmeasured, and these ranks cannot run it again.
             _set_room_to_share(self.lanes, False)
         if not sharing.is_on or (profile and (profile.need <= self.limit.size or sharing.most_passes == 1)):

@@ -68,8 +68,9 @@ class Pinner:
         own = (measure or host_memory.room)()
         room = min(parallel_state.all_gather_object(own), key=lambda room: room.free)
         self.budget = PinBudget(
-            cap, room, parallel_state.world_size, parallel_state.tp_size, platform.host_growth
+            cap, room, parallel_state.world_size, parallel_state.layout.tensor, platform.host_growth
         )
+        self._is_shared = parallel_state.layout.weight_group_size > 1
         self._is_mapped = host_memory.file_addresses()
         self._pinned, self._counting = 0, threading.Lock()
         self._refusal = ""  # What the driver said, once it has refused.
@@ -95,9 +96,9 @@ class Pinner:
     def _pin_as_stored(self, given: Sequence[PinCandidate]) -> None:
         candidates = [each._replace(buffer=each.buffer.stored) for each in given]
         decisions = [self._decide(candidate) for candidate in candidates]
-        # Rank groups share these buffers, so they all follow the first rank group's decisions.
-        decisions = self._ranks.all_gather_object(decisions)[self._ranks.tp_rank]
-        if self._ranks.dp_size > 1:
+        # A weight group shares these buffers, so all of its ranks follow the first one's decisions.
+        decisions = self._ranks.of_weight_group(self._ranks.all_gather_object(decisions))[0]
+        if self._is_shared:
             self._share(
                 [c.buffer for c, decision in zip(candidates, decisions, strict=True) if decision.copy]
             )
@@ -121,7 +122,7 @@ class Pinner:
 
         def compress(index: int) -> None:
             buffer, backing = buffers[index], backings[index]
-            if index % ranks.dp_size == ranks.dp_rank:
+            if index % ranks.layout.weight_group_size == ranks.weight_rank:
                 found[index] = compressor.to_host(
                     buffer, lambda at, part: backing[at:][: len(part)].copy_(part)
                 )
@@ -132,11 +133,10 @@ class Pinner:
 
         with ExitStack() as undo:
             sizes = [buffer.size for buffer in buffers]
-            backings = self._shared_memory(sizes, undo) if ranks.dp_size > 1 else [*map(memory_to_pin, sizes)]
+            backings = self._shared_memory(sizes, undo) if self._is_shared else [*map(memory_to_pin, sizes)]
             compressor = Compressor(self._platform, sizes, self._watchdog, undo)
             self._move([(buffer, partial(compress, index)) for index, buffer in enumerate(buffers)], THREADS)
-            # Ranks with the same place in their rank groups hold the same weights.
-            for theirs in ranks.all_gather_object(found)[ranks.tp_rank :: ranks.tp_size]:
+            for theirs in ranks.of_weight_group(ranks.all_gather_object(found)):
                 found |= theirs
         for index, buffer in enumerate(buffers):
             buffer.set_backing(backings[index], found[index])
@@ -171,29 +171,29 @@ class Pinner:
         pin = self.enabled and self.budget.reserve(component, size, cost)
         if pin or buffer.backing is not None:
             return _Decision(copy=buffer.backing is None, pin=pin)
-        in_every_heap = self._ranks.dp_size > 1 and 2 * cost < buffer.size
+        in_every_heap = self._is_shared and 2 * cost < buffer.size
         return _Decision(copy=(buffer.needs_cast or in_every_heap) and self.budget.take_room(cost), pin=False)
 
     def _share(self, buffers: Sequence[FlatBuffer]) -> None:
-        """Move buffers into memory that all rank groups share."""
+        """Move buffers into memory that the weight group shares."""
         ranks = self._ranks
         with ExitStack() as files:
             backings = self._shared_memory([buffer.size for buffer in buffers], files)
             for index, (buffer, backing) in enumerate(zip(buffers, backings, strict=True)):
-                if index % ranks.dp_size == ranks.dp_rank:
+                if index % ranks.layout.weight_group_size == ranks.weight_rank:
                     buffer.fill(backing)
                 buffer.set_backing(backing)
                 host_memory.return_freed_memory()
             ranks.barrier()
 
     def _shared_memory(self, sizes: Sequence[int], files: ExitStack) -> list[torch.Tensor]:
-        """Ranges of one anonymous file for all rank groups. Unlike /dev/shm, it has no size limit.
+        """Ranges of one anonymous file for the weight group. Unlike /dev/shm, it has no size limit.
 
         The ranks must meet again before `files` closes. Pages that are never written cost nothing.
         """
         files.callback(os.close, own := host_memory.anonymous_file("weights"))
         os.ftruncate(own, size := page_offsets(sizes)[-1])
-        first = self._ranks.all_gather_object(f"/proc/{os.getpid()}/fd/{own}")[self._ranks.tp_rank]
+        first = self._ranks.of_weight_group(self._ranks.all_gather_object(f"/proc/{os.getpid()}/fd/{own}"))[0]
         files.callback(os.close, common := os.open(first, os.O_RDWR))
         return map_ranges(common, sizes) if size else []
 
