@@ -17,6 +17,7 @@ class HookOrder(IntEnum):
 
     COMPILE = auto()  # Innermost, so that a compiled graph sees weights only as inputs.
     COUNT_BLOCKS = auto()  # Tells the step cache that a block really ran.
+    SPLIT_TOKENS = auto()  # Inside the sharing of passes, so that a guessed pass is split too.
     RUN_PASSES = auto()  # Inside offload, so that a block runs for all guidance passes from one copy.
     KEEP_OPERANDS = auto()  # Outside those passes, so that they share the dequantised weights.
     OFFLOAD = auto()  # Puts the weights on the device.

@@ -6,7 +6,13 @@ import runpy
 
 import pytest
 
-from diffusion_worker.compat import cache_dit_compat, diffusers_compat, torch_compat, transformers_compat
+from diffusion_worker.compat import (
+    cache_dit_compat,
+    diffusers_compat,
+    torch_compat,
+    transformers_compat,
+    ulysses,
+)
 from tests.support import ROOT
 
 WORKER = ROOT / "worker/diffusion_worker"
@@ -53,7 +59,7 @@ ALWAYS = [
     "transformers:PreTrainedModel._keep_in_fp32_modules_strict",
     "transformers:PreTrainedModel._keys_to_ignore_on_load_missing",
 ]
-# Only a single file, compilation, an attention backend, tensor parallelism or a step cache needs these.
+# Only a single file, compilation, an attention backend, several ranks or a step cache needs these.
 OPTIONAL = [
     "diffusers.loaders.single_file_model:SINGLE_FILE_LOADABLE_CLASSES",
     "diffusers.loaders.single_file_utils:convert_open_clip_checkpoint",
@@ -81,6 +87,16 @@ OPTIONAL = [
     "diffusers.models.transformers.transformer_flux:FluxAttnProcessor._attention_backend",
     "diffusers:FluxTransformer2DModel._tp_plan",
     "diffusers.hooks.tensor_parallel:resolve_tp_shard_specs",
+    "diffusers:FluxTransformer2DModel._cp_plan",
+    "diffusers:ContextParallelConfig._ulysses_mesh",
+    "diffusers.hooks.context_parallel:EquipartitionSharder.unshard",
+    "diffusers.hooks.context_parallel:PartitionAnythingSharder.shard_anything",
+    "diffusers.hooks.context_parallel:_get_submodule_by_name",
+    "diffusers.models._modeling_parallel:gather_size_by_comm",
+    "diffusers.models.attention_dispatch:_templated_context_parallel_attention",
+    "diffusers.models.attention_dispatch:_wait_tensor",
+    "diffusers.models.transformers.transformer_flux:FluxAttnProcessor._parallel_config",
+    "diffusers.hooks.first_block_cache:FBCHeadBlockHook._should_compute_remaining_blocks",
     "diffusers.hooks._common:_ALL_TRANSFORMER_BLOCK_IDENTIFIERS",
     "diffusers.hooks._helpers:TransformerBlockRegistry",
     "diffusers.hooks.hooks:CacheContext",
@@ -145,7 +161,9 @@ def test_a_step_caches_state_manager_has_the_attributes():
     assert set(ON_A_STATE_MANAGER) <= set(vars(StateManager(object)))
 
 
-@pytest.mark.parametrize("module", [cache_dit_compat, diffusers_compat, torch_compat, transformers_compat])
+@pytest.mark.parametrize(
+    "module", [cache_dit_compat, diffusers_compat, torch_compat, transformers_compat, ulysses]
+)
 def test_these_lists_hold_every_private_name_that_is_used(module):
     names = ALWAYS + OPTIONAL + ON_A_MODEL + ON_A_STATE_MANAGER
     listed = {part for name in names for part in name.replace(":", ".").split(".")}
@@ -158,7 +176,7 @@ def test_no_other_module_uses_a_private_name():
     assert {path.name: names for path in others if (names := private_names(path))} == {}
 
 
-@pytest.mark.parametrize("module", [diffusers_compat, torch_compat])
+@pytest.mark.parametrize("module", [diffusers_compat, torch_compat, ulysses])
 def test_a_name_that_only_a_feature_needs_may_be_missing(module, monkeypatch):
     for name in OPTIONAL:
         holder, _, attribute = name.partition(":")

@@ -7,6 +7,7 @@ import torch
 from diffusers import hooks
 
 from diffusion_api.spec import CacheOptions
+from diffusion_worker.acceleration import context_parallel
 from diffusion_worker.compat import diffusers_compat
 
 _ALWAYS = 1e9  # A threshold or a count that is too large ever to be reached.
@@ -81,10 +82,20 @@ class FirstBlock(Hooked):
     def install_over_offload(self) -> None:
         self._config = hooks.FirstBlockCacheConfig(**_given(threshold=self._options.threshold))
         hooks.apply_first_block_cache(self._dit, self._config)
+        diffusers_compat.decide_for_first_block(diffusers_compat.only_hook(self._head), _change_on_all_ranks)
 
     def begin(self, step: int, steps: int, eager: bool) -> None:
         hook = diffusers_compat.only_hook(self._head)
         hook.threshold = _ALWAYS if eager else self._config.threshold
+
+
+def _change_on_all_ranks(residual: torch.Tensor, kept: torch.Tensor) -> float | None:
+    """If a pass's tokens are split, the change over all of them. So each rank decides as a lone one would."""
+    if not (split := context_parallel.current_pass()):
+        return None
+    sums = [each.abs().sum(dtype=torch.float32) for each in (residual - kept, kept)]
+    change, size = split.summed(torch.stack(sums))
+    return float(change / size)
 
 
 class MagCache(Hooked):

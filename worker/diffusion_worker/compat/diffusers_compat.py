@@ -16,6 +16,8 @@ from torch import nn
 
 # The attribute in which a model or a scheduler keeps its config.
 CONFIG_ATTRIBUTE = "_internal_dict"
+# The attribute in which a model's class keeps its context-parallel plan.
+CONTEXT_PLAN_ATTRIBUTE = "_cp_plan"
 # The method of Qwen-Image's pipelines whose first result is a prompt's embeddings, at their full length.
 QWEN_EMBED_METHOD = "_get_qwen_prompt_embeds"
 # The names of the method that encodes a prompt. InstructPix2Pix has only the second.
@@ -138,6 +140,14 @@ def shard_specs(model: Any, plan: Any, size: int) -> Mapping[str, Any]:
     return specs
 
 
+# Context parallelism
+
+
+def context_parallel_plan(model: Any) -> Any:
+    """How a model's class says that its tokens are to be split, or None. `context_plans.py` repairs it."""
+    return getattr(model, CONTEXT_PLAN_ATTRIBUTE, None)
+
+
 # Step caches
 
 
@@ -189,6 +199,18 @@ def cache_states(manager: Any) -> dict[str, Any]:
 def only_hook(block: Any) -> Any:
     (hook,) = block._diffusers_hook.hooks.values()
     return hook
+
+
+def decide_for_first_block(hook: Any, change: Callable[[torch.Tensor, torch.Tensor], float | None]) -> None:
+    """Let `change` say how much the first block's residual differs from the kept one. None leaves it open."""
+    own = hook._should_compute_remaining_blocks
+
+    def should_compute(residual: torch.Tensor) -> Any:
+        kept = hook.state_manager.get_state().head_block_residual
+        found = None if kept is None else change(residual, kept)
+        return own(residual) if found is None else found > hook.threshold
+
+    hook._should_compute_remaining_blocks = should_compute
 
 
 def flux_mag_ratios() -> torch.Tensor:

@@ -11,7 +11,7 @@ from torch import nn
 
 from diffusion_api.reasons import Failure, Reason
 from diffusion_api.report import Finding
-from diffusion_worker.acceleration import attention, step_cache, tensor_parallel
+from diffusion_worker.acceleration import attention, context_parallel, step_cache, tensor_parallel
 from diffusion_worker.compat import transformers_compat
 from diffusion_worker.config import OffloadChoice, WorkerConfig
 from diffusion_worker.distributed.parallel_state import ParallelState
@@ -35,6 +35,7 @@ def make_plan(
     """Raises a Failure if the worker could not start. It reads only what the platform's class declares."""
     attention.check_backend(config.attention_backend, platform)
     attention.check_models(config.attention_backend, info.dits)
+    context_parallel.check_models(config.parallel.context_parallel_size, info.dits)
     info.adapter.check_servable()
     info.adapter.check_warm_up_params(config.serving.warmup.params)
     for component in info.components:

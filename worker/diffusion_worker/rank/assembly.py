@@ -10,6 +10,7 @@ from diffusion_api.reasons import Failure, Reason, describe
 from diffusion_worker import turns
 from diffusion_worker.acceleration import attention, tensor_parallel
 from diffusion_worker.acceleration.compilation import Compiler
+from diffusion_worker.acceleration.context_parallel import TokenSplit
 from diffusion_worker.acceleration.shared_operands import SharedOperands
 from diffusion_worker.acceleration.shared_passes.separate import reason_against
 from diffusion_worker.acceleration.shared_passes.sharing import PassSharing
@@ -107,7 +108,7 @@ class Assembler:
             watch = FileWatch(self._mapped_files(offload), store.mapped if store else ())
             undo.callback(watch.close)
             runners = []
-            for lane, (each, (cache, sharing)) in enumerate(zip(loaded, features, strict=True)):
+            for lane, (each, (cache, split, sharing)) in enumerate(zip(loaded, features, strict=True)):
                 dits = list(_dits(plan, each.models).values())
                 tokens = config.serving.limits.max_prompt_tokens
                 caller = PipelineCaller(
@@ -120,7 +121,7 @@ class Assembler:
                 runners.append(
                     runner := PipelineRunner(caller, offload, sharing, platform, watch, undo, lane)
                 )
-                runner.cache = cache
+                runner.cache, split.warnings = cache, runner.warnings
             lanes = Lanes(runners, self._commons, compiler)
             self._add_request_features(lanes, loaded, loras, undo)
             return lanes
@@ -162,7 +163,7 @@ class Assembler:
         operands: SharedOperands,
         compiler: Compiler | None,
         undo: ExitStack,
-    ) -> tuple[StepCache | None, PassSharing]:
+    ) -> tuple[StepCache | None, TokenSplit, PassSharing]:
         plan, config = attempt.plan, self._config
         dits, blocks = _dits(plan, models), []
         for placement in (p for p in plan.placements if p.name in dits):
@@ -171,6 +172,7 @@ class Assembler:
         if compiler:
             compiler.wrap(blocks, undo)
         cache = StepCache(config.cache, dits, blocks, undo) if attempt.use_step_cache else None
+        split = TokenSplit(dits, self._ranks, self._pool.platform.device, undo)
         by_block = (p for p in plan.placements if p.name in dits and BACKENDS[p.mode].granularity == "block")
         moving = {p.name: [dits[p.name].get_submodule(path) for path in p.blocks] for p in by_block}
         sharing = PassSharing(
@@ -185,7 +187,7 @@ class Assembler:
         sharing.off = reason_against(config, attempt.use_step_cache)
         for name, own in moving.items():
             operands.attach(dits[name], own, sharing.blocks.passes, undo)
-        return cache, sharing
+        return cache, split, sharing
 
     def _add_request_features(
         self,

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from diffusion_worker.acceleration import context_parallel
 from diffusion_worker.acceleration.shared_passes.arguments import Arguments, copied, same
 from diffusion_worker.acceleration.shared_passes.snapshot import Snapshot
 from diffusion_worker.acceleration.step_cache import CacheBranch
@@ -28,6 +29,7 @@ class _BlockCall(NamedTuple):
     block: nn.Module
     arguments: Arguments
     modes: torch_compat.ThreadModes
+    split: context_parallel.SplitPass | None
 
 
 class Guess:
@@ -81,7 +83,7 @@ class Guess:
         assert self._waiting
         args, kwargs = self._waiting.arguments
         try:
-            with self._own_cache():
+            with self._own_cache(), context_parallel.within(self._waiting.split):
                 return forward(*args, **kwargs)
         except Exception as error:
             self.error = error
@@ -115,7 +117,7 @@ class Guess:
 
     def call_block(self, block: nn.Module, arguments: Arguments) -> Any:
         """Wait until the lane has computed the block."""
-        self._to_lane.put(_BlockCall(block, arguments, self._modes()))
+        self._to_lane.put(_BlockCall(block, arguments, self._modes(), context_parallel.current_pass()))
         if (output := self._to_helper.get()) is _Dropped:
             raise _Dropped
         return output
