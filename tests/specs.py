@@ -32,6 +32,7 @@ def _with_vae(**fields):
 
 
 _HSDP, _TWO, _SPLIT = {"useHsdp": True}, {"dataParallelSize": 2}, {"tensorParallelSize": 2}
+_TOKENS = {"contextParallelSize": 2}
 _DLO = {"enableDistributedLayerwiseOffload": True}
 GOOD_URIS = [
     "hf://gpt2",
@@ -110,8 +111,21 @@ FURTHER_CASES = [
     ),
     _case(None, fallbackPolicy="Fail", quantization="int8"),
     _case(None, offload=LAYER, quantization="int8"),
-    _case("TensorParallelConflict", parallel=_SPLIT | _TWO, offload=GATHER),
-    _case("TensorParallelConflict", parallel=_SPLIT | _TWO | _HSDP),
+    _case(None, parallel=_SPLIT | _TWO, offload=GATHER),
+    _case(None, parallel=_SPLIT | _TWO | _HSDP),
+    _case(None, parallel=_TOKENS | _SPLIT | _TWO, offload=GATHER),
+    _case(None, parallel=_TOKENS, offload=GATHER, cache={"backend": "first_block"}, compile=True),
+    _case(None, parallel=_TOKENS, quantization="int8", model=_with_loras(a="hf://a/b")),
+    _case(None, parallel=_TOKENS | _HSDP, cache={"backend": "mag_cache"}),
+    _case(None, parallel=_TOKENS, offload=AUTO | {"layerOptions": {"dit": {"weightTransfer": "allgather"}}}),
+    _case(
+        "LayerOptionsNeedLayerMode",
+        offload=AUTO | {"layerOptions": {"dit": {"weightTransfer": "allgather"}, "text_encoder": {}}},
+    ),
+    _case("ContextParallelConflict", parallel=_TOKENS, cache={"backend": "cache_dit"}),
+    _case("AllGatherCacheConflict", parallel=_TOKENS | _TWO, offload=GATHER, cache={"backend": "mag_cache"}),
+    _case("HsdpConflict", parallel=_TOKENS | _HSDP, quantization="int8"),
+    _case("InvalidField", parallel={"contextParallelSize": 0}),
     _case(None, parallel=_SPLIT | _TWO, offload=LAYER),
     _case(None, parallel=_SPLIT, offload=GATHER),
     _case("TensorParallelConflict", parallel=_SPLIT, compile=True, cache={"backend": "cache_dit"}),
@@ -133,6 +147,7 @@ FURTHER_CASES = [
             ("ConcurrencyCollectiveConflict", {"legacyOffload": _DLO, "parallel": _TWO}),
             ("ConcurrencyCollectiveConflict", {"offload": LAYER, "parallel": _HSDP | _TWO}),
             ("ConcurrencyCollectiveConflict", {"offload": LAYER, "parallel": _SPLIT}),
+            ("ConcurrencyCollectiveConflict", {"offload": LAYER, "parallel": _TOKENS}),
         )
     ),
     _case("HsdpConflict", parallel=_HSDP | _TWO, quantization="fp8"),

@@ -87,8 +87,8 @@ class Reason(StrEnum):
         "LayerOptionsNeedLayerMode",
         ReasonKind.REFUSAL,
         "offload.layerOptions is set, but offload.mode is module, which moves whole components, or auto, "
-        "which chooses the options itself.",
-        "Use mode: layer, or remove layerOptions.",
+        "which chooses all options but weightTransfer: allgather itself.",
+        "Use mode: layer, or remove layerOptions. With mode: auto, keep only those that ask for allgather.",
     )
     LAYER_OPTIONS_FOR_UNSELECTED_COMPONENT = (
         "LayerOptionsForUnselectedComponent",
@@ -126,8 +126,8 @@ class Reason(StrEnum):
     CONCURRENCY_COLLECTIVE_CONFLICT = (
         "ConcurrencyCollectiveConflict",
         ReasonKind.REFUSAL,
-        "serving.maxConcurrentRequests above 1 cannot be used with AllGather, useHsdp or tensor parallelism: "
-        "the ranks would reach their collectives in different orders.",
+        "serving.maxConcurrentRequests above 1 cannot be used with AllGather, useHsdp, tensor parallelism or "
+        "context parallelism: the ranks would reach their collectives in different orders.",
         "Use rank-local transfer with dataParallelSize alone, or maxConcurrentRequests: 1.",
     )
     HSDP_CACHE_CONFLICT = (
@@ -141,7 +141,8 @@ class Reason(StrEnum):
         "HsdpConflict",
         ReasonKind.REFUSAL,
         "parallel.useHsdp cannot be used with quantization or with module offload of the DiT when "
-        "parallel.dataParallelSize is above 1: FSDP2 shards plain tensors, and never holds a whole DiT.",
+        "parallel.dataParallelSize or contextParallelSize is above 1: FSDP2 shards plain tensors, and never "
+        "holds a whole DiT.",
         "Use offload.mode: layer and quantization: none, or AllGather in place of useHsdp.",
     )
     FP8_CONFLICT = (
@@ -153,9 +154,16 @@ class Reason(StrEnum):
     TENSOR_PARALLEL_CONFLICT = (
         "TensorParallelConflict",
         ReasonKind.REFUSAL,
-        "parallel.tensorParallelSize is above 1 beside model.loras, beside gathers between rank groups, or "
-        "beside compile with first_block or cache_dit.",
+        "parallel.tensorParallelSize is above 1 beside model.loras, or beside compile with first_block or "
+        "cache_dit.",
         "Remove the setting that the message names, or use tensorParallelSize: 1.",
+    )
+    CONTEXT_PARALLEL_CONFLICT = (
+        "ContextParallelConflict",
+        ReasonKind.REFUSAL,
+        "cache.backend: cache_dit cannot be used when parallel.contextParallelSize is above 1: each rank "
+        "would decide from its own tokens which blocks to skip.",
+        "Use cache.backend: first_block or mag_cache, on which the ranks agree, or contextParallelSize: 1.",
     )
     SCALE_TO_ZERO_NEEDS_GATEWAY = (
         "ScaleToZeroNeedsGateway",
@@ -759,6 +767,14 @@ class Reason(StrEnum):
         ReasonKind.TRANSIENT,
         "A process that runs the model ended without a word, so the worker restarts.",
         "See the log of the pod's previous container.",
+    )
+    RANK_OUT_OF_STEP = (
+        "RankOutOfStep",
+        ReasonKind.TRANSIENT,
+        "One rank failed within a step that it shares with others. They cannot be called back, so the worker "
+        "restarts.",
+        "If memory ran out, lower serving.limits, or set offload.mode: auto so that requests that do not fit "
+        "are refused. Otherwise see the log of the pod's previous container.",
     )
     WORKER_CRASHED = (
         "WorkerCrashed",

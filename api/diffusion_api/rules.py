@@ -80,6 +80,8 @@ _STRATEGY = (
 )
 _DATA_PARALLEL = _get("parallel.dataParallelSize", "1") + " > 1"
 _TENSOR_PARALLEL = _get("parallel.tensorParallelSize", "1") + " > 1"
+_CONTEXT_PARALLEL = _get("parallel.contextParallelSize", "1") + " > 1"
+_SHARES_WEIGHTS = f"({_DATA_PARALLEL} || {_CONTEXT_PARALLEL})"
 _QUANTISED = _get("quantization", _NONE) + " != 'none'"
 _HSDP = _get("parallel.useHsdp", "false")
 _CACHED = _get("cache.backend", _NONE) + " != 'none'"
@@ -131,8 +133,14 @@ def _streams_the_dit(policy: Policy) -> bool:
 
 def _has_collectives(spec: WorkerSpec, policy: Policy) -> bool:
     parallel = spec.parallel
-    gathers = parallel.data_parallel_size > 1 and bool(policy.allgather)
-    return gathers or parallel.sharded or parallel.tensor_parallel_size > 1
+    gathers = parallel.layout.weight_group_size > 1 and bool(policy.allgather)
+    return gathers or parallel.sharded or parallel.layout.splits_requests
+
+
+def _has_unusable_options(spec: WorkerSpec, policy: Policy) -> bool:
+    """`mode: auto` chooses the resident blocks itself, so of the layer options it takes only AllGather."""
+    usable = policy.allgather if policy.strategy == "auto" else []
+    return policy.strategy in ("model_level", "auto") and any(n not in usable for n in _options(spec).given())
 
 
 def _always_falls_back(spec: WorkerSpec) -> bool:
@@ -253,8 +261,9 @@ RULES = (
     Rule(
         Reason.LAYER_OPTIONS_NEED_LAYER_MODE,
         "offload.layerOptions",
-        f"({_DIT_OPTIONS} || {_ENCODER_OPTIONS}) && self.offload.mode != 'layer'",
-        lambda spec, policy: bool(_options(spec).given()) and policy.strategy in ("model_level", "auto"),
+        f"({_DIT_OPTIONS} || {_ENCODER_OPTIONS}) && (self.offload.mode == 'module' || self.offload.mode == "
+        f"'auto' && ({_DIT_OPTIONS} && !({_DIT_GATHERS}) || {_ENCODER_OPTIONS} && !({_ENCODER_GATHERS})))",
+        _has_unusable_options,
     ),
     Rule(
         Reason.INVALID_FIELD,
@@ -312,8 +321,8 @@ RULES = (
     Rule(
         Reason.HSDP_CONFLICT,
         "parallel.useHsdp",
-        f"{_HSDP} && {_DATA_PARALLEL} && ({_QUANTISED} || (has(self.offload) ? self.offload.mode == 'module' "
-        f"&& {_SELECTS_DIT} : {_LEGACY_STRATEGY} == 'module'))",
+        f"{_HSDP} && {_SHARES_WEIGHTS} && ({_QUANTISED} || (has(self.offload) ? "
+        f"self.offload.mode == 'module' && {_SELECTS_DIT} : {_LEGACY_STRATEGY} == 'module'))",
         lambda spec, policy: (
             spec.parallel.sharded
             and (
@@ -355,18 +364,6 @@ RULES = (
     ),
     Rule(
         Reason.TENSOR_PARALLEL_CONFLICT,
-        "parallel.tensorParallelSize",
-        f"{_TENSOR_PARALLEL} && {_DATA_PARALLEL} && ({_HSDP} || {_GATHERS})",
-        lambda spec, policy: (
-            min(spec.parallel.tensor_parallel_size, spec.parallel.data_parallel_size) > 1
-            and (spec.parallel.use_hsdp or bool(policy.allgather))
-        ),
-        "AllGather and useHsdp cannot be used when parallel.tensorParallelSize and dataParallelSize are both "
-        "above 1: a device would run two kinds of collectives in no common order, which can hang NCCL. Use "
-        "rank-local and no useHsdp, or make one size 1.",
-    ),
-    Rule(
-        Reason.TENSOR_PARALLEL_CONFLICT,
         "compile",
         f"{_TENSOR_PARALLEL} && {_get('compile', 'false')} && "
         f"{_get('cache.backend', _NONE)} in ['first_block', 'cache_dit']",
@@ -380,6 +377,12 @@ RULES = (
         "false.",
     ),
     Rule(
+        Reason.CONTEXT_PARALLEL_CONFLICT,
+        "cache.backend",
+        f"{_CONTEXT_PARALLEL} && {_get('cache.backend', _NONE)} == 'cache_dit'",
+        lambda spec, _: spec.parallel.context_parallel_size > 1 and spec.cache.backend == "cache_dit",
+    ),
+    Rule(
         Reason.CONCURRENCY_NEEDS_STREAMING,
         _CONCURRENCY,
         f"{_CONCURRENT} && !(has(self.offload) ? self.offload.mode != 'module' && "
@@ -389,7 +392,8 @@ RULES = (
     Rule(
         Reason.CONCURRENCY_COLLECTIVE_CONFLICT,
         _CONCURRENCY,
-        f"{_CONCURRENT} && ({_TENSOR_PARALLEL} || ({_DATA_PARALLEL} && ({_HSDP} || {_GATHERS})))",
+        f"{_CONCURRENT} && ({_TENSOR_PARALLEL} || {_CONTEXT_PARALLEL} || "
+        f"({_DATA_PARALLEL} && ({_HSDP} || {_GATHERS})))",
         lambda spec, policy: spec.serving.max_concurrent_requests > 1 and _has_collectives(spec, policy),
     ),
     Rule(

@@ -234,8 +234,8 @@ class ComponentLayerOptions(Section):
 
     weight_transfer: Literal["rank-local", "allgather"] = Field(
         "rank-local",
-        description="rank-local: each rank copies whole blocks. allgather: each rank group copies "
-        "a share and gathers the rest.",
+        description="rank-local: each rank copies whole blocks. allgather: each rank copies a share, and "
+        "gathers the rest from the other data- and context-parallel ranks.",
     )
     resident_layers: int = Field(
         0,
@@ -277,7 +277,10 @@ class Offload(Section):
         description="What to offload. dit covers transformers and UNets. It is required, except that auto "
         "may offload both if this is absent.",
     )
-    layer_options: LayerOptions = Field(LayerOptions(), description="Options per component, in layer mode.")
+    layer_options: LayerOptions = Field(
+        LayerOptions(),
+        description="Options per component, in layer mode. mode: auto takes only weightTransfer: allgather.",
+    )
     pin_memory: bool | None = Field(
         None,
         description="true keeps the weights in pinned host memory, the fastest source. false streams them "

@@ -256,13 +256,12 @@ def _warnings(spec: WorkerSpec, policy: Policy) -> Iterator[FieldError]:
     def no_effect(path: str, why: str) -> FieldError:
         return FieldError.at(("spec", *path.split(".")), f"has no effect {why}", Reason.OPTION_HAS_NO_EFFECT)
 
-    if spec.parallel.data_parallel_size == 1:
+    alone = "with parallel.dataParallelSize and contextParallelSize both at 1"
+    if spec.parallel.layout.weight_group_size == 1:
         for name in policy.allgather:
             compact = f"offload.layerOptions.{name}.weightTransfer"
             path = compact if spec.offload else "legacyOffload.dloUseAllgather"
-            yield no_effect(
-                path, "with parallel.dataParallelSize: 1, since one rank group has nothing to gather."
-            )
+            yield no_effect(path, f"{alone}, since no other rank has a share to gather.")
     for option in rules.changed_legacy_options(spec):
         if policy.strategy == "none":
             yield no_effect(f"legacyOffload.{option}", "without an offload strategy.")
@@ -271,9 +270,7 @@ def _warnings(spec: WorkerSpec, policy: Policy) -> Iterator[FieldError]:
         elif option == "dloHostRegistrationLimitGib" and not policy.pin_memory:
             yield no_effect(f"legacyOffload.{option}", "with pinCpuMemory: false.")
     if spec.parallel.use_hsdp and not spec.parallel.sharded:
-        yield no_effect(
-            "parallel.useHsdp", "on memory with dataParallelSize: 1, since one rank group holds every shard."
-        )
+        yield no_effect("parallel.useHsdp", f"on memory {alone}, since one rank holds every shard.")
     on_demand = any(override.on_demand for override in spec.model.components.values())
     if spec.host_store and policy.strategy == "none" and not on_demand:
         yield no_effect("hostStore", "without an offload strategy.")

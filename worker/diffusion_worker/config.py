@@ -143,6 +143,12 @@ def _automatic(spec: WorkerSpec, asked: Policy) -> tuple[OffloadChoice, ...]:
     """The choices that the rules allow beside the spec's other fields."""
     movable = tuple(asked.components)
 
+    def streaming(roles: tuple[Selector, ...], name: str) -> OffloadChoice:
+        gathered = tuple(role for role in asked.allgather if role in roles)
+        return OffloadChoice(
+            "distributed_layer_wise" if gathered else "layer_wise", roles, gathered, name=name
+        )
+
     def fastest_first() -> Iterator[OffloadChoice]:
         # Concurrent requests need layer mode, so for them this stands in for no offload.
         if spec.serving.max_concurrent_requests > 1 and "dit" in movable:
@@ -151,11 +157,10 @@ def _automatic(spec: WorkerSpec, asked: Policy) -> tuple[OffloadChoice, ...]:
             )
         yield OffloadChoice("none", name="no offload")
         if "text_encoder" in movable:
-            yield OffloadChoice("layer_wise", ("text_encoder",), name="streaming only the text encoders")
+            yield streaming(("text_encoder",), "streaming only the text encoders")
         if "dit" in movable:
             yield OffloadChoice("model_level", movable, name="module mode")
-            strategy: Strategy = "distributed_layer_wise" if asked.allgather else "layer_wise"
-            yield OffloadChoice(strategy, movable, tuple(asked.allgather), name="streaming")
+            yield streaming(movable, "streaming")
 
     return tuple(replace(each, evictable=movable) for each in fastest_first() if _is_allowed(each, spec))
 

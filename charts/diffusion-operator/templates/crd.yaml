@@ -332,8 +332,9 @@ spec:
                       dit:
                         properties:
                           weightTransfer:
-                            description: 'rank-local: each rank copies whole blocks. allgather: each rank group
-                              copies a share and gathers the rest. Default: rank-local.'
+                            description: 'rank-local: each rank copies whole blocks. allgather: each rank copies
+                              a share, and gathers the rest from the other data- and context-parallel ranks. Default:
+                              rank-local.'
                             enum:
                             - rank-local
                             - allgather
@@ -349,8 +350,9 @@ spec:
                       text_encoder:
                         properties:
                           weightTransfer:
-                            description: 'rank-local: each rank copies whole blocks. allgather: each rank group
-                              copies a share and gathers the rest. Default: rank-local.'
+                            description: 'rank-local: each rank copies whole blocks. allgather: each rank copies
+                              a share, and gathers the rest from the other data- and context-parallel ranks. Default:
+                              rank-local.'
                             enum:
                             - rank-local
                             - allgather
@@ -364,7 +366,7 @@ spec:
                         type: object
                         description: Options for the text encoders.
                     type: object
-                    description: Options per component, in layer mode.
+                    description: 'Options per component, in layer mode. mode: auto takes only weightTransfer: allgather.'
                   pinMemory:
                     type: boolean
                     description: 'true keeps the weights in pinned host memory, the fastest source. false streams
@@ -1060,9 +1062,12 @@ spec:
                 all of it on the device.'
               fieldPath: .offload.layerOptions.text_encoder.residentLayers
             - rule: '!((self.?offload.?layerOptions.?dit.hasValue() || self.?offload.?layerOptions.?text_encoder.hasValue())
-                && self.offload.mode != ''layer'')'
+                && (self.offload.mode == ''module'' || self.offload.mode == ''auto'' && (self.?offload.?layerOptions.?dit.hasValue()
+                && !(self.?offload.?layerOptions.?dit.?weightTransfer.orValue('''') == ''allgather'') || self.?offload.?layerOptions.?text_encoder.hasValue()
+                && !(self.?offload.?layerOptions.?text_encoder.?weightTransfer.orValue('''') == ''allgather''))))'
               message: 'LayerOptionsNeedLayerMode: offload.layerOptions is set, but offload.mode is module, which
-                moves whole components, or auto, which chooses the options itself. Use mode: layer, or remove layerOptions.'
+                moves whole components, or auto, which chooses all options but weightTransfer: allgather itself.
+                Use mode: layer, or remove layerOptions. With mode: auto, keep only those that ask for allgather.'
               fieldPath: .offload.layerOptions
             - rule: '!(has(self.offload) && self.offload.mode != ''auto'' && !has(self.offload.components))'
               message: 'InvalidField: spec.offload.components is required. Add it, as in [dit, text_encoder], or
@@ -1106,14 +1111,16 @@ spec:
                 is above 1: FSDP2 gathers each block, and the ranks would skip different ones. Use cache.backend:
                 none, or useHsdp: false, or dataParallelSize: 1.'
               fieldPath: .cache.backend
-            - rule: '!(self.?parallel.?useHsdp.orValue(false) && self.?parallel.?dataParallelSize.orValue(1) > 1
-                && (self.?quantization.orValue(''none'') != ''none'' || (has(self.offload) ? self.offload.mode ==
-                ''module'' && (!has(self.offload.components) || ''dit'' in self.offload.components) : (self.?legacyOffload.?enableDistributedLayerwiseOffload.orValue(false)
+            - rule: '!(self.?parallel.?useHsdp.orValue(false) && (self.?parallel.?dataParallelSize.orValue(1) >
+                1 || self.?parallel.?contextParallelSize.orValue(1) > 1) && (self.?quantization.orValue(''none'')
+                != ''none'' || (has(self.offload) ? self.offload.mode == ''module'' && (!has(self.offload.components)
+                || ''dit'' in self.offload.components) : (self.?legacyOffload.?enableDistributedLayerwiseOffload.orValue(false)
                 ? ''distributed'' : self.?legacyOffload.?enableLayerwiseOffload.orValue(false) ? ''layer'' : self.?legacyOffload.?enableCpuOffload.orValue(false)
                 ? ''module'' : ''none'') == ''module'')))'
               message: 'HsdpConflict: parallel.useHsdp cannot be used with quantization or with module offload of
-                the DiT when parallel.dataParallelSize is above 1: FSDP2 shards plain tensors, and never holds a
-                whole DiT. Use offload.mode: layer and quantization: none, or AllGather in place of useHsdp.'
+                the DiT when parallel.dataParallelSize or contextParallelSize is above 1: FSDP2 shards plain tensors,
+                and never holds a whole DiT. Use offload.mode: layer and quantization: none, or AllGather in place
+                of useHsdp.'
               fieldPath: .parallel.useHsdp
             - rule: '!(self.?quantization.orValue(''none'') == ''fp8-dynamic'' && (self.?accelerator.?type.orValue(''cuda'')
                 in [''rocm'', ''xpu'', ''npu'', ''musa'', ''cpu''] || ((!has(self.model.components) || size(self.model.components)
@@ -1131,20 +1138,18 @@ spec:
               message: 'TensorParallelConflict: model.loraFolder cannot be used with parallel.tensorParallelSize
                 above 1: a model''s plan splits its own layers, not a LoRA''s. Use tensorParallelSize: 1.'
               fieldPath: .model.loraFolder
-            - rule: '!(self.?parallel.?tensorParallelSize.orValue(1) > 1 && self.?parallel.?dataParallelSize.orValue(1)
-                > 1 && (self.?parallel.?useHsdp.orValue(false) || (has(self.offload) ? self.?offload.?layerOptions.?dit.?weightTransfer.orValue('''')
-                == ''allgather'' || self.?offload.?layerOptions.?text_encoder.?weightTransfer.orValue('''') == ''allgather''
-                : self.?legacyOffload.?enableDistributedLayerwiseOffload.orValue(false) && self.?legacyOffload.?dloUseAllgather.orValue(true))))'
-              message: 'TensorParallelConflict: AllGather and useHsdp cannot be used when parallel.tensorParallelSize
-                and dataParallelSize are both above 1: a device would run two kinds of collectives in no common
-                order, which can hang NCCL. Use rank-local and no useHsdp, or make one size 1.'
-              fieldPath: .parallel.tensorParallelSize
             - rule: '!(self.?parallel.?tensorParallelSize.orValue(1) > 1 && self.?compile.orValue(false) && self.?cache.?backend.orValue(''none'')
                 in [''first_block'', ''cache_dit''])'
               message: 'TensorParallelConflict: compile cannot be used with first_block or cache_dit when parallel.tensorParallelSize
                 is above 1: each rank tunes its own kernels, so they could disagree on what to skip. Use mag_cache,
                 or compile: false.'
               fieldPath: .compile
+            - rule: '!(self.?parallel.?contextParallelSize.orValue(1) > 1 && self.?cache.?backend.orValue(''none'')
+                == ''cache_dit'')'
+              message: 'ContextParallelConflict: cache.backend: cache_dit cannot be used when parallel.contextParallelSize
+                is above 1: each rank would decide from its own tokens which blocks to skip. Use cache.backend:
+                first_block or mag_cache, on which the ranks agree, or contextParallelSize: 1.'
+              fieldPath: .cache.backend
             - rule: '!(self.?serving.?maxConcurrentRequests.orValue(1) > 1 && !(has(self.offload) ? self.offload.mode
                 != ''module'' && (!has(self.offload.components) || ''dit'' in self.offload.components) : (self.?legacyOffload.?enableDistributedLayerwiseOffload.orValue(false)
                 ? ''distributed'' : self.?legacyOffload.?enableLayerwiseOffload.orValue(false) ? ''layer'' : self.?legacyOffload.?enableCpuOffload.orValue(false)
@@ -1154,13 +1159,14 @@ spec:
                 with dit among its components, or maxConcurrentRequests: 1.'
               fieldPath: .serving.maxConcurrentRequests
             - rule: '!(self.?serving.?maxConcurrentRequests.orValue(1) > 1 && (self.?parallel.?tensorParallelSize.orValue(1)
-                > 1 || (self.?parallel.?dataParallelSize.orValue(1) > 1 && (self.?parallel.?useHsdp.orValue(false)
-                || (has(self.offload) ? self.?offload.?layerOptions.?dit.?weightTransfer.orValue('''') == ''allgather''
-                || self.?offload.?layerOptions.?text_encoder.?weightTransfer.orValue('''') == ''allgather'' : self.?legacyOffload.?enableDistributedLayerwiseOffload.orValue(false)
-                && self.?legacyOffload.?dloUseAllgather.orValue(true))))))'
+                > 1 || self.?parallel.?contextParallelSize.orValue(1) > 1 || (self.?parallel.?dataParallelSize.orValue(1)
+                > 1 && (self.?parallel.?useHsdp.orValue(false) || (has(self.offload) ? self.?offload.?layerOptions.?dit.?weightTransfer.orValue('''')
+                == ''allgather'' || self.?offload.?layerOptions.?text_encoder.?weightTransfer.orValue('''') == ''allgather''
+                : self.?legacyOffload.?enableDistributedLayerwiseOffload.orValue(false) && self.?legacyOffload.?dloUseAllgather.orValue(true))))))'
               message: 'ConcurrencyCollectiveConflict: serving.maxConcurrentRequests above 1 cannot be used with
-                AllGather, useHsdp or tensor parallelism: the ranks would reach their collectives in different orders.
-                Use rank-local transfer with dataParallelSize alone, or maxConcurrentRequests: 1.'
+                AllGather, useHsdp, tensor parallelism or context parallelism: the ranks would reach their collectives
+                in different orders. Use rank-local transfer with dataParallelSize alone, or maxConcurrentRequests:
+                1.'
               fieldPath: .serving.maxConcurrentRequests
             - rule: '!(self.?fallbackPolicy.orValue('''') == ''Fail'' && (has(self.offload) || (self.?legacyOffload.?enableDistributedLayerwiseOffload.orValue(false)
                 ? ''distributed'' : self.?legacyOffload.?enableLayerwiseOffload.orValue(false) ? ''layer'' : self.?legacyOffload.?enableCpuOffload.orValue(false)

@@ -49,11 +49,11 @@ class Pair(ParallelState):
 
 def prove(seed, early, monkeypatch):
     platform = Checked(early)
-    parallel_state, fetch = Pair(platform, seed), allgather.AllGatherBackend.fetch
+    parallel_state, gather = Pair(platform, seed), allgather.AllGatherBackend.gather
 
-    def fetching(self, block, slot):
+    def noting(self, block, slot):
         parallel_state.flat_buffer = self._blocks[block].params.flat_buffer
-        fetch(self, block, slot)
+        gather(self, block, slot)
 
     def gathering(models, placements, *args, **kwargs):
         placements[:] = [  # In place, since `play` finalizes with this list.
@@ -64,7 +64,7 @@ def prove(seed, early, monkeypatch):
         return OffloadManager(models, placements, *args, **kwargs, parallel_state=parallel_state)
 
     with monkeypatch.context() as patch, Operators(platform):
-        patch.setattr(allgather.AllGatherBackend, "fetch", fetching)
+        patch.setattr(allgather.AllGatherBackend, "gather", noting)
         patch.setattr(Pinner, "_share", lambda *_: None)
         patch.setattr(nets, "OffloadManager", gathering)
         nets.play(nets.scenario(seed), platform)
@@ -92,9 +92,9 @@ def test_a_failure_while_gathering_keeps_its_reason(monkeypatch):
 EXPECTED_WAITS = [
     "__init__: context.undo.callback(self._stream.synchronize)",
     "__init__: self._compute.record(slot.events.free)",
-    "fetch: self._copier.receive(target.events)",
-    "fetch: self._stream.record(target.gathered)",
-    "fetch: self._copier.release(target.events)",
+    "gather: self._copier.receive(target.events)",
+    "gather: self._stream.record(target.gathered)",
+    "gather: self._copier.release(target.events)",
     "run: self._compute.wait(target.gathered)",
     "run: self._compute.record(target.events.free)",
 ]

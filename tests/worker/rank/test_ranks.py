@@ -236,7 +236,13 @@ async def test_a_bad_a_failed_and_a_cancelled_request_leave_the_others_right(par
 
 
 @pytest.mark.parametrize(
-    ("parallel", "offload"), [(TWO, GATHER_DIT), (SPLIT, None)], ids=["allgather", "split"]
+    ("parallel", "offload"),
+    [
+        (TWO, GATHER_DIT),
+        (SPLIT, None),
+        pytest.param({"contextParallelSize": 2}, GATHER_DIT, marks=pytest.mark.exhaustive),
+    ],
+    ids=["allgather", "split", "tokens"],
 )
 async def test_a_dead_rank_is_named_and_not_the_one_that_missed_it(parallel, offload, saved):
     async with pod(saved("flux"), parallel=parallel, offload=offload) as running:

@@ -139,6 +139,15 @@ def all_gather(output: torch.Tensor, own: torch.Tensor, group: Any) -> None:
     getattr(dist, name)(output, own, group)
 
 
+def collectives_entered(group: Any) -> int:
+    """How many collectives this process has begun in a group. Any thread may ask, even while one blocks."""
+    count = 0
+    for device in group._device_types:
+        with suppress(RuntimeError):  # A plug-in's backend may not count them.
+            count += group._get_backend(device)._get_sequence_number_for_group()
+    return count
+
+
 def configure_compiler() -> None:
     """Lift Dynamo's limits on graphs, have it try the oldest first, and keep all sizes independent.
 

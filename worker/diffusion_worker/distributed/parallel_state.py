@@ -14,6 +14,7 @@ import torch.distributed as dist
 from diffusion_api.rank_layout import RankLayout
 from diffusion_api.reasons import Failure
 from diffusion_worker.compat import torch_compat
+from diffusion_worker.distributed.lockstep import GroupLockstep, Lockstep
 from diffusion_worker.platforms.base import Platform
 
 T = TypeVar("T")
@@ -31,10 +32,10 @@ class ParallelState:
     tensor_group: Any = None
     context_group: Any = None  # It also takes tensors on the host, over Gloo.
     _schedule_group: Any = None  # All ranks, over Gloo, for `all_gather_ints`.
-    _vote_group: Any = None  # The ranks of this rank group, over Gloo, for `any_in_rank_group`.
 
     def __init__(self, layout: RankLayout | None = None, rank: int = 0) -> None:
         self.layout, self.rank = layout or RankLayout(), rank
+        self.lockstep = Lockstep()
         # A background thread reports its failure here, since it has no caller to raise to.
         self.on_failure: Callable[[Failure], None] = lambda _: None
 
@@ -81,7 +82,14 @@ class ParallelState:
             backends = {"cpu": "gloo", platform.device.type: backend}
             state.context_group = _own_group(layout.context_groups, ",".join(map(":".join, backends.items())))
         if layout.splits_requests:
-            state._vote_group = _own_group(layout.rank_groups, "gloo")
+            state.lockstep = GroupLockstep(
+                rank,
+                layout.rank_groups[layout.rank_group_of(rank)],
+                _own_group(layout.rank_groups, "gloo"),
+                list(filter(None, (state.tensor_group, state.context_group))),
+                rendezvous,
+                lambda failure: state.on_failure(failure),  # The rank sets it later.
+            )
         with platform.connecting():
             state.connect(platform)
         return state
@@ -131,10 +139,7 @@ class ParallelState:
 
     def any_in_rank_group(self, yes: bool) -> bool:
         """Whether any rank of this rank group passes True."""
-        if not self.layout.splits_requests:
-            return yes
-        dist.all_reduce(votes := torch.tensor([int(yes)]), group=self._vote_group)
-        return bool(votes)
+        return self.lockstep.any(yes)
 
     def all_gather_shards(self, whole: torch.Tensor) -> None:
         """Fill in the other ranks' shards of `whole`, which has an equal one for each of the weight group."""

@@ -21,8 +21,8 @@ class Choice(NamedTuple):
 def choose(plan: MemoryPlan, timings: Timings | None) -> Choice:
     """For the plan that the worker serves, and the times that it has measured."""
     config = plan.config
-    if config.parallel.layout.splits_requests and config.cache.backend in ("first_block", "cache_dit"):
-        return Choice(False, f"a rank group's ranks could disagree on what {config.cache.backend} skips")
+    if config.parallel.tensor_parallel_size > 1 and config.cache.backend in ("first_block", "cache_dit"):
+        return Choice(False, f"tensor-parallel ranks could disagree on what {config.cache.backend} skips")
     dits = (component for component in plan.components if component.placement.role == "dit")
     moving = [dit for dit in dits if dit.backend.granularity == "block" and dit.offloaded_blocks]
     if not moving:

@@ -207,7 +207,7 @@ class Assembler:
             if config.cache.prompt_embeddings:
                 runner.caller.cache_prompts(embeddings)
             runner.loras = LoraManager(loras, self._info, each.models, platform.upload, runner.warnings)
-            runner.scopes.append(runner.loras.around)
+            runner.scopes += [lambda _: self._ranks.lockstep.watching(), runner.loras.around]
             runner.largest_loras = loras.largest
             if config.measures_memory or config.accelerator.device_memory:
                 runner.counting = platform.memory().counting

@@ -141,8 +141,10 @@ class Models:
         steps = StepReporter(self._reporter.send, self._ranks, request.request_id, cancelled, runner.progress)
         runner.on_step, runner.on_part = steps, steps.report_part
         outcome: object
+        self._ranks.lockstep.begin_request()
         try:
-            outcome = runner.run(request.params)
+            with self._ranks.lockstep.watching():
+                outcome = runner.run(request.params)
             outcome = outcome if self._ranks.leads_rank_group else None
         except RequestError as error:
             outcome = error

@@ -42,6 +42,9 @@ def _default_variables(setup: RankSetup) -> dict[str, str]:
     """The environment variables that a rank gets unless the user has set them."""
     defaults = {"TORCHINDUCTOR_COMPILE_THREADS": str(cpus.compile_processes(setup.parallel.ranks))}
     defaults["CUDA_MODULE_LOADING"] = "LAZY"  # torch sets it too, but the driver is started before torch.
+    if setup.parallel.layout.splits_requests:
+        # A device then starts the kernels of several communicators in the order of their launch.
+        defaults["NCCL_LAUNCH_ORDER_IMPLICIT"] = "1"
     if setup.measures_memory and os.environ.keys().isdisjoint(_ALLOCATOR_VARIABLES):
         defaults |= _TIGHT_ALLOCATOR
     return defaults

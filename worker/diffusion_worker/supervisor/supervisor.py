@@ -58,8 +58,14 @@ _PINNING_SECONDS = 120  # The time limit for pinning one block, which normally t
 _FAULT_OF_A_KERNEL = re.compile("device-side assert|illegal memory access")
 
 
-def _ended_the_worker() -> RequestError:
+def _ended_the_worker(error: Finding) -> RequestError:
     """A 500, unlike the 503 of the worker's other requests, is not retried by clients or by the gateway."""
+    if error.reason == Reason.RANK_OUT_OF_STEP:
+        message = (
+            f"{error.message} The worker restarts. The request may be too large for its GPUs, so do not send "
+            "it again unchanged."
+        )
+        return RequestError(500, message, code=error.reason)
     message = (
         "The device failed while it ran this request, and the worker restarts. The request's size, length or "
         "extra_params may reach past one of the model's tables, so do not send it again unchanged."
@@ -369,7 +375,7 @@ class Supervisor:
         self.active_at = time.monotonic()
         self.announce_load()
         seconds = self.config.serving.stall_timeout_seconds
-        first = self._dispatcher.rank_groups[rank_group][0].index
+        first = self.config.parallel.layout.rank_groups[rank_group][0]
         others = " It may be waiting for another rank." if len(self._ranks) > 1 else ""
         stuck = Failure(Reason.ENGINE_STUCK, f"Rank {first} made no step for {seconds} seconds.{others}")
         self._watchdogs.set(rank_group, stuck if busy else None, seconds)
@@ -414,8 +420,7 @@ class Supervisor:
                     self._reporter.publish(report := report.model_copy(update={"stage": Stage.SERVING}))
                     self._begin_serving(report)
             case Report(error=Finding() as error):
-                if _FAULT_OF_A_KERNEL.search(error.message):
-                    self._dispatcher.fail_all(_ended_the_worker, rank_group)
+                self._blame_requests(rank, error)
                 self._lose_ranks(error, message)
             case RestartRanks():
                 error = Finding.of(Failure(Reason.RANK_DIED, "The ranks are starting again."))
@@ -445,10 +450,8 @@ class Supervisor:
         if isinstance(news, TierChanged):
             self._loader.on_tier(model, news.tier)
         elif error := news.report.error:
-            if self.lone and _FAULT_OF_A_KERNEL.search(error.message):
-                self._dispatcher.fail_all(
-                    _ended_the_worker, model.config.parallel.layout.rank_group_of(rank.index)
-                )
+            if self.lone:
+                self._blame_requests(rank, error)
             self._loader.fail(model, error, news.report)
         elif isinstance(news, ModelReport):
             self._loader.on_report(model, model.merged(rank.index, news.report))
@@ -464,6 +467,12 @@ class Supervisor:
         log.info("Ready", extra=logs.fields(load_seconds=seconds, **reports.summary(report)))
 
     # Failures
+
+    def _blame_requests(self, rank: RankProcess, error: Finding) -> None:
+        """Fail what the rank was running, if that would be likely to end another worker too."""
+        if error.reason == Reason.RANK_OUT_OF_STEP or _FAULT_OF_A_KERNEL.search(error.message):
+            rank_group = self.config.parallel.layout.rank_group_of(rank.index)
+            self._dispatcher.fail_all(partial(_ended_the_worker, error), rank_group)
 
     def _under_way(self) -> set[Suspect]:
         running: set[Suspect] = {(each.model, "running") for each in self._scheduler.running.values()}

@@ -85,9 +85,11 @@ class AllGatherBackend(GatherBackend):
             params.on_fault(partial(self._fetch_weight, params))
 
     def fetch(self, block: int, slot: int) -> None:
+        target = self._slots[slot]
+        self._copier.send([target.own_shards[block]], target.events)
+
+    def gather(self, block: int, slot: int) -> None:
         target, params = self._slots[slot], self._groups[block]
-        own_shard = target.own_shards[block]
-        self._copier.send([own_shard], target.events)
         self._copier.receive(target.events)
         with profiler_range("offload.gather"):
             self._stream.run(partial(self._parallel_state.all_gather_shards, target.all_shards[block]))
@@ -98,7 +100,7 @@ class AllGatherBackend(GatherBackend):
         if target.held:
             target.held.stats.loaded -= target.held.flat_buffer.weight_bytes
         size, target.held = params.flat_buffer.weight_bytes, params
-        streamed = min(size, own_shard.source.link_bytes)
+        streamed = min(size, target.own_shards[block].source.link_bytes)
         params.stats.record_load(size, streamed, gathered=size - streamed)
 
     def run(self, block: int, slot: int, forward: Callable[[], Any]) -> Any:

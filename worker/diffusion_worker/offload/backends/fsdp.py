@@ -85,7 +85,7 @@ class FsdpBackend(GatherBackend):
         self._compute.record(self._events[0].free)
         self._stream.wait(self._events[0].free)
 
-    def fetch(self, block: int, slot: int) -> None:
+    def gather(self, block: int, slot: int) -> None:
         if block in self._running:
             raise RuntimeError("Sharded blocks call one another in an order that changes. Use AllGather.")
         # FSDP2 skips the collective for a block that is still whole, and the other ranks would then hang.

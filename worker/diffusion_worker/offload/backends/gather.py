@@ -13,10 +13,10 @@ from diffusion_worker.offload.model_weights import Block, UnpackedBlock
 class GatherBackend(OffloadBackend):
     """A backend that gathers blocks from several ranks into its slots.
 
-    A subclass says how, in `fetch` and `run`. The `CollectiveCoordinator` decides when.
+    A subclass says how, in `fetch`, `gather` and `run`. The `CollectiveCoordinator` decides when.
     """
 
-    # A subclass sets them. `fetch` and `run` get an index into them.
+    # A subclass sets them. Those three methods get an index into them.
     _blocks: Sequence[Block | UnpackedBlock]
     _coordinator: CollectiveCoordinator
 
@@ -26,8 +26,11 @@ class GatherBackend(OffloadBackend):
         # The coordinator starts this when a block is called, and `run` stops it once it has waited.
         self.stalled = context.platform.stopwatch(self._compute)
 
-    @abstractmethod
     def fetch(self, block: int, slot: int) -> None:
+        """On the communication thread: begin to copy this rank's shard. Its gather may never follow."""
+
+    @abstractmethod
+    def gather(self, block: int, slot: int) -> None:
         """On the communication thread: issue the collective that makes a block whole in a slot."""
 
     @abstractmethod
@@ -41,8 +44,14 @@ class GatherBackend(OffloadBackend):
         for index, block in enumerate(self._blocks):
             context.wrap_forward(block.module, partial(coordinator.around_block, index))
         for placement in context.placements:
-            if (name := placement.name) in owners:
-                context.wrap_forward(context.lanes[0][name], partial(coordinator.around_model, name))
+            name, model = placement.name, context.lanes[0][placement.name]
+            is_split = placement.role == "dit" and context.parallel_state.layout.splits_requests
+            if is_split:  # A guessed guidance pass begins before the wrappers of offload are entered.
+                context.undo.enter_context(model.register_forward_pre_hook(lambda *_: coordinator.hold()))
+            if name in owners:
+                context.wrap_forward(model, partial(coordinator.around_model, name))
+            elif is_split:
+                context.wrap_forward(model, coordinator.around_split)
             elif placement.role != "other":
                 context.wrap_entry_methods(name, coordinator.around_other)
 
