@@ -18,6 +18,10 @@ BIN = Path(sys.executable).parent
 Figures = dict[str, float]
 
 
+class CheckFailed(Exception):
+    """A check of `make gpu-check` ran, and its result is wrong."""
+
+
 def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return int(listener.getsockname()[1])

@@ -9,19 +9,14 @@ import argparse
 import asyncio
 import gc
 import json
-import os
-import re
-import signal
-import subprocess
 import sys
 import tempfile
 import time
 import traceback
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import replace
 from functools import cached_property, partial
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +26,7 @@ from benchmarks import (
     compilation,
     compression,
     concurrency,
+    device_tests,
     disk_tier,
     eviction,
     feature_models,
@@ -42,21 +38,20 @@ from benchmarks import (
     peers,
     pipelines,
     pool_traffic,
-    pytest_results,
     quantization,
     schedules,
     sparse,
+    split_video,
     staging,
     start_up,
     streaming,
     switching,
 )
-from benchmarks.common import Figures
+from benchmarks.common import CheckFailed, Figures
 from diffusion_api.reasons import Failure, describe
 from diffusion_api.spec import Accelerator
 from diffusion_worker.platforms.registry import open_platform
 
-ROOT = Path(__file__).parent.parent
 _ROW = (
     "{imageTokens:6} tokens, {residentBlocks} resident, pinned {pinned!s:5}: "
     "compute {residentSeconds:.3f} s, transfer {transferSeconds:.3f} s, "
@@ -76,14 +71,10 @@ _FULL_SIZE = (
 )
 _GUIDED = "{offloader}: {stepSeconds:.3f} s a step, {laterStepSeconds:.3f} s later, the same bits: {sameBits}"
 _PEER_FAILED = "{offloader} failed: {error}"
-_ENGINE_TESTS = ("platforms", "offload_manager", "ordering", "staging")
-_MEMORY_TESTS = ("budget", "store")
-_MODEL_TESTS = ("zoo",)
-_TEST_SECONDS = 300
 
 
-class CheckFailed(Exception):
-    """A check ran, and its result is wrong."""
+class CheckSkipped(Exception):
+    """A check cannot run on this machine."""
 
 
 class Run:
@@ -116,39 +107,10 @@ class Run:
             checks[name] = self._outcome_of(CHECKS[name])
             self._save()
             print(f"{name}: {checks[name]['outcome']}", flush=True)
-        return [name for name in names if checks[name]["outcome"] != "passed"]
+        return [name for name in names if checks[name]["outcome"] not in ("passed", "skipped")]
 
     def tests(self, modules: Iterable[str]) -> None:
-        options = [
-            "-v",
-            "--tb=short",
-            "--no-header",
-            "-m",
-            "device",
-            f"--accelerator={self._accelerator.type}",
-        ]
-        options += ["-p", "no:cacheprovider", "-p", pytest_results.__name__]
-        if find_spec("xdist") and (workers := min(8, len(os.sched_getaffinity(0)) // 2)) > 1:
-            options.append(f"--numprocesses={workers}")
-        files = [
-            str(next(ROOT.glob(f"tests/worker/**/test_{name}.py")).relative_to(ROOT)) for name in modules
-        ]
-        env = os.environ | {
-            "NVIDIA_TF32_OVERRIDE": "0",  # TF32 convolutions vary by more than the tests allow.
-            "OMP_NUM_THREADS": "1",
-            pytest_results.FILE_VARIABLE: str(self._tests_file.resolve()),
-        }
-        with subprocess.Popen([sys.executable, "-m", "pytest", *options, *files], cwd=ROOT, env=env) as tests:
-            try:
-                code = tests.wait(_TEST_SECONDS)
-            except subprocess.TimeoutExpired:
-                tests.send_signal(signal.SIGINT)  # So that it ends the processes that it started.
-                with suppress(subprocess.TimeoutExpired):
-                    tests.wait(20)
-                tests.kill()
-                raise CheckFailed(f"The tests were stopped after {_TEST_SECONDS} seconds.") from None
-        if code:
-            raise CheckFailed(f"pytest exited with {code}. See {self._tests_file}.")
+        device_tests.run(modules, self._accelerator.type, self._tests_file)
 
     def steady_calls(self) -> None:
         calls = streaming.steady_calls(models.build(models.TINY), models.TINY, self._platform)
@@ -343,6 +305,16 @@ class Run:
         self.result["allgather"] = row
         _require_same_output([row])
 
+    def time_split_video(self) -> None:
+        if self._platform.device_count < split_video.RANKS:
+            raise CheckSkipped("A Wan 14B step on two GPUs needs two, and this machine has one.")
+        video = split_video.REHEARSAL if self._on_cpu else split_video.WAN_14B_720P
+        figures = split_video.measure(self._accelerator, video, self._rounds)
+        self._keep("contextParallel", [figures])
+        self._keep("headline", [{f"Wan 14B at 720p: {split_video.SPEED}": figures[split_video.SPEED]}])
+        if not figures[split_video.ERROR] <= video.rounding:
+            raise CheckFailed("A step on two ranks differs from the step on one.")
+
     def time_peers(self) -> None:
         for family, shape in self._shapes.items():
             print(f"{family}:")
@@ -360,6 +332,9 @@ class Run:
             gc.collect()
             self._platform.release_cached()  # The tests and AllGather need the device in other processes.
             check(self)
+        except CheckSkipped as why:
+            print(f"NOT RUN: {why}")
+            outcome = {"outcome": "skipped", "why": str(why)}
         except Exception as error:
             print(error if isinstance(error, CheckFailed) else traceback.format_exc())
             outcome = {"outcome": "failed", "error": describe(error)}
@@ -381,27 +356,16 @@ def _require_same_output(rows: Iterable[dict[str, Any]]) -> None:
         raise CheckFailed("A streamed run fell back, or its output differs from the reference run's.")
 
 
-def _feature_tests() -> list[str]:
-    """The remaining test modules that have a test which takes a device.
-
-    Modules without one are left out, since they may import what a GPU machine lacks.
-    """
-    takes_device = re.compile(r"def test_\w+\([^)]*\baccelerator\b")
-    files = [file for file in ROOT.glob("tests/worker/**/test_*.py") if takes_device.search(file.read_text())]
-    modules = {file.stem.removeprefix("test_") for file in files}
-    return sorted(modules - {*_ENGINE_TESTS, *_MEMORY_TESTS, *_MODEL_TESTS})
-
-
 # In order: is streaming right, is it fast, do the features work, and how do other offloaders compare?
 CHECKS: dict[str, Callable[[Run], None]] = {
-    "engine-tests": partial(Run.tests, modules=_ENGINE_TESTS),
+    "engine-tests": partial(Run.tests, modules=device_tests.ENGINE),
     "steady-calls": Run.steady_calls,
     "flux": partial(Run.time_model, family="flux"),
     "compression": Run.time_compression,
     "quantization": Run.time_quantization,
     "trace": Run.trace,
-    "memory-tests": partial(Run.tests, modules=_MEMORY_TESTS),
-    "model-tests": partial(Run.tests, modules=_MODEL_TESTS),
+    "memory-tests": partial(Run.tests, modules=device_tests.MEMORY),
+    "model-tests": partial(Run.tests, modules=device_tests.MODEL),
     "full-size": Run.serve_full_size,
     "features": Run.time_features,
     "ready": Run.time_until_ready,
@@ -416,7 +380,8 @@ CHECKS: dict[str, Callable[[Run], None]] = {
     "start-up": Run.time_start_up,
     "pool-traffic": Run.serve_a_pool,
     "allgather": Run.allgather,
-    "feature-tests": lambda run: run.tests(_feature_tests()),
+    "context-parallel": Run.time_split_video,
+    "feature-tests": lambda run: run.tests(device_tests.feature_modules()),
     # These two come last, since a fault in a peer could leave the device unusable.
     "guidance": Run.time_guidance,
     "peers": Run.time_peers,
@@ -440,7 +405,9 @@ def main() -> None:
     names = [name for name in arguments.only if not (arguments.skip_tests and name.endswith("-tests"))]
     if failed := run.perform(names):
         sys.exit(f"These checks failed: {', '.join(failed)}. See {arguments.output}.")
-    print(f"\nEvery check passed. See {arguments.output}.")
+    skipped = [name for name, check in run.result["checks"].items() if check["outcome"] == "skipped"]
+    except_for = f", except for these, which were skipped: {', '.join(skipped)}" if skipped else ""
+    print(f"\nEvery check passed{except_for}. See {arguments.output}.")
 
 
 if __name__ == "__main__":

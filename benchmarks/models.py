@@ -1,6 +1,7 @@
 """Builds DiTs of real shapes with random weights, and copies of them with offload enabled."""
 
 import copy
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -42,7 +43,7 @@ TINY = Shape("flux", 2, 57, torch.float32, (4,), 4, head_size=8)
 REHEARSAL = (Shape("flux", 1, 9, torch.float32, (64,), 8), Shape("wan", 1, 9, torch.float32, (64,), 8))
 
 
-def build(shape: Shape) -> Any:
+def build(shape: Shape, copied: bool = True) -> Any:
     sizes = {"num_attention_heads": shape.heads, "attention_head_dim": shape.head_size}
     with init_empty_weights(include_buffers=False):
         if shape.family == "wan":
@@ -53,7 +54,7 @@ def build(shape: Shape) -> Any:
             model = FluxTransformer2DModel(
                 **sizes, num_layers=double, num_single_layers=shape.blocks - double, axes_dims_rope=rope
             )
-    return filled(model, shape.dtype)
+    return filled(model, shape.dtype, copied)
 
 
 def filled(model: Any, dtype: torch.dtype, copied: bool = True, seed: int = 0) -> Any:
@@ -107,8 +108,10 @@ def offloaded(
     pin: bool = True,
     parallel_state: ParallelState | None = None,
     compressed: bool = False,
+    prepare: Callable[[Any], object] = lambda _: None,
 ) -> tuple[Any, OffloadManager]:
-    twin = twin_of(model)
+    """`prepare` gets the copy first, for the wrappers that lie inside those of offload."""
+    prepare(twin := twin_of(model))
     placement = Placement("dit", "dit", mode, tuple(find_blocks(twin)), compressed=compressed).with_resident(
         resident
     )

@@ -32,6 +32,7 @@ from benchmarks import (
     schedules,
     single_file,
     small_gpu,
+    split_video,
     staging,
     start_up,
     streaming,
@@ -248,6 +249,11 @@ def allgather() -> Iterator[Figures]:
     }
 
 
+def context_parallel() -> Iterator[Figures]:
+    accelerator = Accelerator.model_validate({"type": "emulated", "linkRate": "200M"})
+    yield split_video.measure(accelerator, split_video.LINK_BOUND, steps=6)
+
+
 def host_memory() -> Iterator[Figures]:
     yield from host.measure()
 
@@ -360,6 +366,7 @@ BENCHMARKS: dict[str, Callable[[], Iterator[Figures]]] = {
         switches,
         many_switches,
         allgather,
+        context_parallel,
         host_memory,
         single_files,
         loras,

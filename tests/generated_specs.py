@@ -41,6 +41,7 @@ RULED = {
     "dataParallelSize",
     "cache",
     "backend",
+    "promptEmbeddings",
 }
 
 
@@ -57,6 +58,8 @@ def _value(rng, name, schema, wildness):
         return rng.choice(schema["enum"]).title() if wild else rng.choice(schema["enum"])
     if "properties" in schema:
         required = () if wild else schema.get("required", ())
+        if name == "offload" and rng.random() < 0.7:  # Only a rule asks for it, and not under mode: auto.
+            required = [*required, "components"]
         chosen = {
             k: s
             for k, s in schema["properties"].items()
@@ -88,7 +91,7 @@ def _value(rng, name, schema, wildness):
 
 
 def _text(rng, name, schema, wild):
-    if name in ("uri", "configUri"):
+    if name in ("uri", "configUri", "loraFolder"):
         return rng.choice([*BAD_URIS, *(f"file:///{'é' * n}" for n in (1016, 1017))] if wild else GOOD_URIS)
     numbers = [0, 7, -1, 2**53 - 1, 2**53] if "x-kubernetes-int-or-string" in schema else []
     if wild:

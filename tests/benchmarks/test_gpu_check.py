@@ -11,8 +11,9 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from benchmarks import features, full_size, gpu_check, pytest_results
+from benchmarks import features, full_size, gpu_check, pytest_results, split_video
 from diffusion_api.spec import Accelerator
+from diffusion_worker.platforms.emulated import Emulated
 from tests.support import ROOT
 
 pytestmark = pytest.mark.slow
@@ -20,6 +21,7 @@ pytestmark = pytest.mark.slow
 ON_THE_MACHINE = {"filelock", "huggingface-hub", "numpy", "packaging", "pillow", "pytest", "pyyaml", "regex"}
 ON_THE_MACHINE |= {"requests", "safetensors", "torch", "tqdm", "transformers"}
 LONG_CHECKS = ["quantization", "features", "ready", "disk-tier", "switches", "compilation", "pool-traffic"]
+LONG_CHECKS += ["context-parallel"]
 
 
 def rehearse(checks, folder):
@@ -35,6 +37,7 @@ def test_gpu_check_rehearses_its_timing_of_pools_and_features(tmp_path):
     assert max(row.get("levelsApart", 0) for row in result["features"]) < 0.1
     assert set(features.CLIENTS) <= {name for row in result["features"] for name in row}
     assert result["ready"]["ready, 14Gi, reused, s"] > 0
+    assert result["contextParallel"][split_video.ERROR] <= 1e-4
 
 
 def test_gpu_check_rehearses_its_timing_on_the_emulated_platform(tmp_path):
@@ -57,6 +60,14 @@ def test_the_budgets_time_is_compared_with_the_resident_one_at_the_large_size():
     cases = [("14Gi", 1, 1.5), ("14Gi", 4, 1.1), (None, 1, 1.0)]
     rows = [{"budget": b, "lanes": n, "secondsAnImage": {1024: s, 512: 0.3}} for b, n, s in cases]
     assert (full_size.over_resident(rows), full_size.over_resident(rows[1:])) == (1.5, None)
+
+
+def test_the_check_on_two_gpus_is_skipped_in_so_many_words_on_one(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(Emulated, "device_count", 1)
+    run = gpu_check.Run(Accelerator(type="emulated"), tmp_path / "a.json")
+    assert run.perform(["context-parallel"]) == []
+    assert run.result["checks"]["context-parallel"]["outcome"] == "skipped"
+    assert "NOT RUN: A Wan 14B step on two GPUs needs two" in capsys.readouterr().out
 
 
 def test_a_failed_check_is_saved_before_the_next_one_runs(tmp_path, monkeypatch):

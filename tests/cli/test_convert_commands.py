@@ -32,15 +32,22 @@ REAL = {
     "hsdp over a split request": (
         f"CUDA_VISIBLE_DEVICES=0,1,2,3,4,5,6,7 vllm serve --omni {WAN} --use-hsdp --usp 4 --cfg 2 "
         "--vae-patch-parallel-size 8 --vae-use-tiling",
-        {"parallel": {"useHsdp": True, "dataParallelSize": 8}, "model": {"vaeTiling": True}},
-        ["--usp 4 with --cfg-parallel-size 2", "--vae-patch-parallel-size"],
+        {
+            "parallel": {"useHsdp": True, "dataParallelSize": 2, "contextParallelSize": 4},
+            "model": {"vaeTiling": True},
+        },
+        ["--cfg-parallel-size 2", "--vae-patch-parallel-size"],
     ),
-    "a split request": (f"vllm serve {WAN} --omni --usp 4 --log-stats", {}, ["--usp 4"]),
+    "a split request": (
+        f"vllm serve {WAN} --omni --usp 4 --log-stats",
+        {"parallel": {"contextParallelSize": 4}},
+        [],
+    ),
     "allgather over a split request": (
         f"""vllm serve {WAN} --omni --usp 4 --diffusion-offload-config '{{"mode":"layer","components":["dit"],
         "layer_options":{{"dit":{{"weight_transfer":"allgather"}}}}}}'""",
-        {"offload": GATHER, "parallel": {"dataParallelSize": 4}},
-        ["--usp 4"],
+        {"offload": GATHER, "parallel": {"contextParallelSize": 4}},
+        [],
     ),
     "host weight runtime": (
         "vllm serve /models/h3 --omni --host 0.0.0.0 --port 8000 --trust-remote-code --task-type fl2va "
@@ -94,8 +101,11 @@ REAL = {
 MORE = {
     "spellings": (
         "python -m vllm_omni.entrypoints.cli.main serve a/b -tp 2 --num_gpus=8 --ulysses-degree 2 -q int8",
-        {"parallel": {"dataParallelSize": 2, "tensorParallelSize": 2}, "quantization": "int8"},
-        ["--quantization int8", "--usp 2"],
+        {
+            "parallel": {"dataParallelSize": 2, "tensorParallelSize": 2, "contextParallelSize": 2},
+            "quantization": "int8",
+        },
+        ["--quantization int8"],
     ),
     "hsdp copies": (
         "a/b --use-hsdp --hsdp-shard-size -1 --hsdp-replicate-size 2 --num-gpus 8",
@@ -108,8 +118,38 @@ MORE = {
         ["--use-hsdp"],
     ),
     "allgather that a cache keeps on one gpu": (
-        f"a/b {DLO} --usp 2 --cache-backend first_block",
+        f"a/b {DLO} --cfg 2 --cache-backend first_block",
         {"offload": GATHER, "cache": {"backend": "first_block"}},
+        ["--cfg-parallel-size 2"],
+    ),
+    "allgather over guidance passes": (
+        f"a/b {DLO} --cfg 2",
+        {"offload": GATHER, "parallel": {"dataParallelSize": 2}},
+        ["--cfg-parallel-size 2"],
+    ),
+    "ulysses and ring": (
+        "a/b --usp 2 --ring-degree 3 --sequence-parallel-size 6 --ulysses-mode advanced_uaa",
+        {"parallel": {"contextParallelSize": 6}},
+        [],
+    ),
+    "a sequence-parallel size": (
+        "a/b --sequence-parallel-size 2",
+        {"parallel": {"contextParallelSize": 2}},
+        [],
+    ),
+    "hsdp over split tokens": (
+        "a/b --use-hsdp --usp 4",
+        {"parallel": {"useHsdp": True, "contextParallelSize": 4}},
+        [],
+    ),
+    "hsdp copies within a split request": (
+        "a/b --use-hsdp --usp 4 --hsdp-replicate-size 2",
+        {"parallel": {"useHsdp": True, "contextParallelSize": 4}},
+        ["--hsdp-shard-size"],
+    ),
+    "split tokens that cache_dit rules out": (
+        "a/b --usp 2 --cache-backend cache_dit",
+        {"cache": {"backend": "cache_dit", "options": CACHE_DIT}},
         ["--usp 2"],
     ),
     "cache keys": (
@@ -227,7 +267,7 @@ def test_secrets_are_never_printed():
 
 def test_strict_fails_for_a_warning_and_not_for_a_note():
     assert convert("--strict", "a/b", "--port", "1")[0].exit_code == 0
-    result, objects = convert("--strict", "a/b", "--usp", "2")
+    result, objects = convert("--strict", "a/b", "--cfg-parallel-size", "2")
     assert (result.exit_code, objects) == (1, [])
 
 
@@ -236,6 +276,7 @@ def test_strict_fails_for_a_warning_and_not_for_a_note():
     [
         ("a/b --enable-layerwise-ofload", "Did you mean --enable-layerwise-offload?"),
         ("a/b --usp two", "--usp must be a whole number"),
+        ("a/b --usp 2 --sequence-parallel-size 4", "--usp times --ring is 2"),
         ("a/b --usp 0", "--usp must be at least 1"),
         ("a/b --flow-shift nan", "--flow-shift must be a number"),
         ("a/b --dtype", "--dtype needs a value"),

@@ -82,6 +82,15 @@ def test_the_floor_is_a_steps_bytes_over_the_link_and_allgather_divides_it():
     )
 
 
+def test_context_parallel_ranks_hold_one_host_copy_and_each_copies_its_share():
+    alone, split = (
+        planned(TOY, offload=BOTH),
+        planned(TOY, offload=GATHER, parallel={"contextParallelSize": 2}),
+    )
+    assert (split["ranks"], split["stepBytes"]) == (2, alone["stepBytes"] // 2)
+    assert split["hostBytes"] - 2**30 <= alone["hostBytes"]  # The rest is /dev/shm.
+
+
 def test_the_resources_that_it_names_foresee_no_staging_and_less_does():
     resources = planned(TOY, offload=BOTH)["resources"]
     assert quantity(resources["requests"]["memory"]) == quantity(resources["limits"]["memory"]) > 2**30

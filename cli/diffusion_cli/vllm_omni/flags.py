@@ -14,6 +14,7 @@ CONVERTED = (
     "--host-weight-runtime-root",
     "--data-parallel-size",
     "--tensor-parallel-size",
+    "--sequence-parallel-size",
     "--num-gpus",
     "--use-hsdp",
     "--hsdp-shard-size",
@@ -82,8 +83,9 @@ OPPOSITES = {"--dlo-no-use-allgather": "--dlo-use-allgather"}
 # The flags that take several values.
 LISTS = frozenset({"--lora-path", "--served-model-name", "--api-key"})
 
-# The flags that split one request over several GPUs, in ways that a worker does not.
-SPLITS = ("--usp", "--ring", "--cfg-parallel-size", "--pipeline-parallel-size")
+# The flags that split one request over several GPUs. A worker has an equal for those that split its tokens.
+TOKEN_SPLITS = ("--usp", "--ring")
+SPLITS = (*TOKEN_SPLITS, "--cfg-parallel-size", "--pipeline-parallel-size")
 
 # Flags that are converted only together with another.
 NEEDS = {
@@ -100,6 +102,7 @@ NOT_NEEDED = {
     "--port": "The resource's Service listens on port 80.",
     "--log-stats": "A worker logs every request, and always serves /metrics.",
     "--step-execution": "A worker can always cancel a request between two steps.",
+    "--ulysses-mode": "A worker always splits any number of tokens and of heads.",
     "CUDA_VISIBLE_DEVICES": "Kubernetes chooses the GPUs.",
 }
 

@@ -4,6 +4,7 @@ import re
 import pytest
 import yaml
 
+from diffusion_api.fields import quantity
 from diffusion_api.reasons import Failure
 from diffusion_api.spec import Rollout, Spec
 from diffusion_operator.deployment.resources import pod, workload
@@ -65,6 +66,10 @@ def test_the_hash_of_the_inputs_changes_exactly_if_the_template_does(fields):
     [
         ({}, {"nvidia.com/gpu": 1}),
         ({"parallel": {"dataParallelSize": 2, "tensorParallelSize": 4}}, {"nvidia.com/gpu": 8}),
+        (
+            {"parallel": {"dataParallelSize": 2, "tensorParallelSize": 2, "contextParallelSize": 3}},
+            {"nvidia.com/gpu": 12},
+        ),
         ({"accelerator": {"type": "rocm"}}, {"amd.com/gpu": 1}),
         ({"accelerator": {"resourceName": "nvidia.com/mig-1g.10gb"}}, {"nvidia.com/mig-1g.10gb": 1}),
         ({"accelerator": {"type": "emulated"}}, {}),
@@ -204,6 +209,16 @@ def test_scratch_volumes_do_not_keep_an_autoscaler_from_moving_the_pod():
         "annotations"
     ]
     assert annotations["cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes"] == "tmp,cache,shm"
+
+
+def test_context_parallel_ranks_get_shared_memory():
+    volumes = template(parallel={"contextParallelSize": 4})["spec"]["volumes"]
+    (shared,) = (volume["emptyDir"] for volume in volumes if volume["name"] == "shm")
+    assert quantity(shared["sizeLimit"]) == 2 * 2**30
+
+
+def test_a_context_parallel_size_of_one_restarts_nobody():
+    assert inputs(parallel={"contextParallelSize": 1}).hash == inputs().hash
 
 
 def test_the_fs_group_can_be_left_to_openshift():

@@ -194,6 +194,20 @@ async def test_two_ranks_choose_together(heavy, needs):
         assert difference(await running.draw(REQUEST), plain(load_plain(heavy[0]), REQUEST)) <= 1e-4
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("dit", ["device", "gathered"])
+async def test_context_parallel_ranks_gather_what_they_choose_to_stream(dit, heavy, needs):
+    size = needs["streamed", "device"][0] if dit == "device" else heavy[1] - 1
+    gathers = {"layerOptions": {role: {"weightTransfer": "allgather"} for role in ("dit", "text_encoder")}}
+    fields = auto(size, gathers, LIMITED) | {"parallel": {"contextParallelSize": 2}}
+    async with pod(heavy[0], **fields) as running:
+        assert [running.part(name).placement for name in ("text_encoder_2", "transformer")] == [
+            "gathered",
+            dit,
+        ]
+        assert difference(await running.draw(REQUEST), plain(load_plain(heavy[0]), REQUEST)) <= 1e-4
+
+
 def test_a_limit_that_is_set_to_its_default_reaches_the_worker():
     spec = spec_for(TOY, **auto(None, serving={"limits": {"maxPixels": 2048 * 2048}}))
     assert "max_pixels" in config.decode(config.encode("a", spec))[1].serving.limits.model_fields_set

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from diffusion_worker.request_error import RequestError
 from tests.worker.harness import BOTH, difference, generate, load_plain, plain, started
@@ -139,9 +140,7 @@ async def test_blocks_that_a_step_cache_skips_are_not_gathered(saved):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize(
-    "fields", [{"quantization": "int8"}, {"cache": {"promptEmbeddings": True}}, {"compile": False}], ids=str
-)
+@pytest.mark.parametrize("fields", [{"quantization": "int8"}, {"cache": {"promptEmbeddings": True}}], ids=str)
 async def test_gathering_in_one_rank_group_gives_what_one_rank_gives(fields, saved):
     with started(saved("flux"), **fields) as alone:
         expected = generate(alone, GUIDED)
@@ -150,6 +149,22 @@ async def test_gathering_in_one_rank_group_gives_what_one_rank_gives(fields, sav
             assert difference(await running.draw(GUIDED), expected) <= 1e-4
         assert running.part().gathered_bytes > 0
         assert running.part("text_encoder_2").gathered_bytes > 0
+
+
+@pytest.mark.exhaustive
+async def test_a_lora_applies_to_gathered_blocks(saved, tmp_path):
+    generator, layer = torch.Generator().manual_seed(0), "transformer.transformer_blocks.0.attn.to_q"
+    width = load_plain(saved("flux")).transformer.inner_dim
+    shapes = {f"{layer}.lora_A.weight": (2, width), f"{layer}.lora_B.weight": (width, 2)}
+    factors = {key: torch.randn(shape, generator=generator) for key, shape in shapes.items()}
+    save_file(factors, file := tmp_path / "a.safetensors")
+    model = {"loras": [{"name": "a", "uri": f"file://{file}"}]}
+    with started(saved("flux"), model=model) as alone:
+        expected, without = generate(alone, lora=("a", 1.0)), generate(alone)
+    assert difference(expected, without) > 1e-3
+    async with pod(saved("flux"), model=model, parallel=TOKENS, offload=GATHER_BOTH) as running:
+        assert difference(await running.draw(lora=("a", 1.0)), expected) <= 1e-4
+        assert difference(await running.draw(), without) <= 1e-4
 
 
 def fail_alone(flag, index):

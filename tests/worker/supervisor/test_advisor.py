@@ -89,6 +89,12 @@ def test_a_queue_adds_the_number_of_requests_that_should_share_the_copies():
     assert "maxConcurrentRequests: 4" in Worker().serve(stalled=7.5, queued=True).hint
 
 
+def test_context_parallel_ranks_are_told_of_allgather_and_not_of_concurrency():
+    hint = Worker(parallel={"contextParallelSize": 2}).serve(stalled=2 * 7.5, queued=True).hint
+    assert "weightTransfer: allgather, with no residentLayers, could make requests up to 2.0 times" in hint
+    assert "maxConcurrentRequests" not in hint
+
+
 def test_a_link_far_below_its_earlier_rate_is_named():
     worker = Worker()
     worker.serve(stalled=0)

@@ -130,6 +130,20 @@ class Advisor:
                     " quantization: int8 changes images slightly, and could make them "
                     f"{_gain(min(share, 0.5))}."
                 )
+        return hint + self._other_ways(dit, share, queued)
+
+    def _other_ways(self, dit: ComponentReport, share: float, queued: bool) -> str:
+        """What would save copies of a streamed DiT without more device memory."""
+        config, hint = self._config, ""
+        layout, choice = config.parallel.layout, config.offload_choices[-1]
+        may_gather = layout.context > 1 and (layout.data == 1 or config.cache.backend == "none")
+        # No block stays resident under AllGather.
+        gathered = (dit.weight_bytes - dit.non_block_bytes) / layout.weight_group_size
+        if may_gather and (saved := min(share, 1 - gathered / _offloaded_bytes(dit))) > 0:
+            hint += (
+                " Each rank copies whole blocks. offload.layerOptions.dit.weightTransfer: allgather, with no "
+                f"residentLayers, could make requests up to {_gain(saved)}."
+            )
         if queued and not config.parallel.layout.splits_requests and not choice.allgather:
             lanes = min(math.ceil(config.serving.max_concurrent_requests / (1 - share)), _MOST_CONCURRENT)
             hint += (

@@ -15,6 +15,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from diffusion_api import names
+from diffusion_api.rank_layout import RankLayout
 from diffusion_worker.host import bulk_messages, cpus
 from diffusion_worker.protocol import KernelState, RankSetup, RestartRanks, WeightFile, WeightFiles
 from diffusion_worker.supervisor import rank_exit, rank_output
@@ -38,13 +39,16 @@ _ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PY
 _SECRETS = ("HF_TOKEN", names.API_KEY_VARIABLE, names.API_KEY_FILE_VARIABLE)
 
 
+def collective_variables(layout: RankLayout) -> dict[str, str]:
+    """Where ranks use several communicators, a device is to start their kernels in the order of launch."""
+    return {"NCCL_LAUNCH_ORDER_IMPLICIT": "1"} if layout.splits_requests else {}
+
+
 def _default_variables(setup: RankSetup) -> dict[str, str]:
     """The environment variables that a rank gets unless the user has set them."""
     defaults = {"TORCHINDUCTOR_COMPILE_THREADS": str(cpus.compile_processes(setup.parallel.ranks))}
     defaults["CUDA_MODULE_LOADING"] = "LAZY"  # torch sets it too, but the driver is started before torch.
-    if setup.parallel.layout.splits_requests:
-        # A device then starts the kernels of several communicators in the order of their launch.
-        defaults["NCCL_LAUNCH_ORDER_IMPLICIT"] = "1"
+    defaults |= collective_variables(setup.parallel.layout)
     if setup.measures_memory and os.environ.keys().isdisjoint(_ALLOCATOR_VARIABLES):
         defaults |= _TIGHT_ALLOCATOR
     return defaults
