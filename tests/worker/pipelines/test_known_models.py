@@ -79,6 +79,30 @@ def test_a_fine_tune_under_any_name_is_recognised_by_its_configs(family, fields,
     assert recognised(family, **fields).by == "configs"
 
 
+@pytest.mark.parametrize(
+    ("pipeline", "dit", "name"),
+    [
+        (d.FluxModularPipeline, DEV[1], "FLUX.1 dev"),
+        (d.FluxKontextModularPipeline, DEV[1], "FLUX.1 Kontext"),
+        (d.Flux2KleinModularPipeline, KLEIN[1], "FLUX.2 klein"),
+        (d.Flux2KleinBaseModularPipeline, KLEIN[1], "FLUX.2 klein base"),
+        (d.Krea2TurboModularPipeline, KREA[1], "Krea 2 Turbo"),
+        (d.QwenImageEditPlusModularPipeline, QWEN[1], "Qwen-Image-Edit 2509 and 2511"),
+        (d.WanModularPipeline, WAN_14B[1], "Wan"),
+        (d.Wan22ModularPipeline, WAN_14B[1], "Wan 2.2 A14B text-to-video"),
+        (d.Wan22Image2VideoModularPipeline, WAN_14B[1] | {"in_channels": 36}, "Wan 2.2 A14B image-to-video"),
+        (
+            d.WanImage2VideoModularPipeline,
+            WAN_14B[1] | {"in_channels": 36, "image_dim": 1280},
+            "Wan 2.1 image-to-video",
+        ),
+        (d.Wan22VaceModularPipeline, config(d.WanVACETransformer3DModel), "Wan"),
+    ],
+)
+def test_a_model_is_recognised_under_its_modular_class(pipeline, dit, name):
+    assert recognised((pipeline.__name__, dit)).name == name
+
+
 def test_wan_5b_gets_its_publishers_size_length_and_rate():
     settings = recognised(WAN_5B).settings
     assert (settings.size, settings.frames, settings.fps) == ("1280x704", 121, 24)
@@ -182,7 +206,8 @@ def test_a_video_family_has_its_published_rate(pipeline, dit, rate):
 
 @pytest.mark.parametrize("row", KNOWN_MODELS, ids=lambda row: row.name)
 def test_each_row_names_pipelines_that_diffusers_has(row):
-    assert any(re.match(row.pipelines, name) for name in dir(d) if name.endswith("Pipeline"))
+    names = [recognition.standard_form(name)[0] for name in dir(d) if name.endswith("Pipeline")]
+    assert any(re.match(row.pipelines, name) for name in names)
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,7 @@ class KnownModel:
     name: str
     settings: ModelSettings
     source: str  # A repository and a file. The repository is on GitHub, unless it starts with hf://.
-    pipelines: str  # A pattern for the start of the pipeline's class name.
+    pipelines: str  # A pattern for the start of the pipeline's class name, without the word Modular.
     # Values in the DiT's config, where a set allows any of its members. Every row with more than a frame rate
     # has the real widths and depths here, which keep it from a small model of the same class.
     dit: Mapping[str, Any] = field(default_factory=dict)

@@ -1,6 +1,7 @@
 """Finds a model's row in the table of known models: by its configs, or by its name where those cannot tell.
 
 The name is that of whatever holds the DiT's weights. A base that only lends its configs does not count.
+A modular pipeline is looked up as the standard pipeline of the same model, so one row serves both.
 """
 
 import inspect
@@ -23,13 +24,24 @@ Config = Mapping[str, Any]
 _UNDISTILLED = "(de|un) ?(distill?(ed)?|turbo)"
 # The parts of a path that any model may have.
 _NO_NAME = re.compile(r"(transformer|unet)(_\d)?|(diffusion_pytorch_)?model(\.\w+)?|snapshots|[0-9a-f]{40}")
+# Modular classes whose standard class is not simply the name without "Modular", or which stand for values
+# that a standard pipeline has in its index.
+_STANDARD_FORMS: Mapping[str, tuple[str, Config]] = {
+    "Flux2KleinModularPipeline": ("Flux2KleinPipeline", {"is_distilled": True}),
+    "Flux2KleinBaseModularPipeline": ("Flux2KleinPipeline", {"is_distilled": False}),
+    "Krea2TurboModularPipeline": ("Krea2Pipeline", {"is_distilled": True}),
+    "WanImage2VideoModularPipeline": ("WanImageToVideoPipeline", {}),
+    "Wan22ModularPipeline": ("WanPipeline", {"boundary_ratio": 0.875}),
+    "Wan22Image2VideoModularPipeline": ("WanImageToVideoPipeline", {}),
+    "Wan22VaceModularPipeline": ("WanVACEPipeline", {}),
+}
 
 
 @dataclass(frozen=True)
 class Evidence:
     """What a model is recognised from."""
 
-    pipeline: str  # The name of its class.
+    pipeline: str  # The name of its class, in the standard form.
     dit: Config  # The first DiT's.
     index: Config
     scheduler: Config  # The base's, without model.scheduler.
@@ -50,16 +62,22 @@ def weights_name(uri: str, weight_name: str | None = None) -> str:
     return name.rpartition("--")[2] if name.startswith("models--") else name  # As in the Hub's own cache.
 
 
+def standard_form(pipeline: str) -> tuple[str, Config]:
+    """The name by which the table knows a pipeline class, and what the class implies of the index."""
+    return _STANDARD_FORMS.get(pipeline, (pipeline.replace("ModularPipeline", "Pipeline"), {}))
+
+
 def gather(
     model: Model, pipeline: str, dits: Mapping[str, Any], index: Config, scheduler: Config
 ) -> Evidence:
     """`dits` has the config of each DiT, under the name of its component."""
     replaced = {name: own for name, own in model.components.items() if name in dits and own.uri}
     holders = [replaced.get(name, model) for name in dits]
+    standard, implied = standard_form(pipeline)
     return Evidence(
-        pipeline=pipeline,
+        pipeline=standard,
         dit=next((config for config in dits.values() if isinstance(config, Mapping)), {}),
-        index=index,
+        index={**implied, **index},
         scheduler=scheduler,
         names=[weights_name(holder.uri or "", holder.weight_name) for holder in holders],
         loras=model.loras,
