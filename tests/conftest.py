@@ -76,15 +76,18 @@ def accelerator(request):
 
 @pytest.fixture(scope="session")
 def saved(tmp_path_factory):
-    """The folder of a family of the zoo, or of a builder's pipeline. Copy it before changing it."""
-    from tests import zoo
+    """The folder of a family of either zoo, or of a builder's pipeline. Copy it before changing it."""
+    from tests import modular_zoo, zoo
 
     @cache
     def folder(family):
         named = isinstance(family, str)
         path = tmp_path_factory.mktemp("zoo") / (family if named else "model")
-        build = zoo.FAMILIES[family].build if named else family
-        zoo.make(build, keep=("safety_checker",)).save_pretrained(path)
+        if isinstance(modular := modular_zoo.FAMILIES.get(family, family), modular_zoo.Family):
+            modular_zoo.save(modular, path)
+        else:
+            build = zoo.FAMILIES[family].build if named else family
+            zoo.make(build, keep=("safety_checker",)).save_pretrained(path)
         return path
 
     return folder

@@ -1,0 +1,21 @@
+"""One row of the table of modular families."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, eq=False)
+class Family:
+    title: str
+    pipeline: str  # The name of diffusers' class.
+    build: Callable[[], dict]  # The components and config values, as `update_components` takes them.
+    # Diffusers' arguments for each workflow that a request can reach. The first is the plainest. A pipeline
+    # that names no workflows has one, under any name.
+    workflows: dict[str, dict]
+    unserved: dict[str, str] = field(default_factory=dict)  # The cause, for each of its other workflows.
+    output: str = "images"  # Or "videos".
+    everyday: bool = False  # Whether `make test` serves it. The other families are exhaustive.
+
+    @property
+    def arguments(self):
+        return next(iter(self.workflows.values()))

@@ -1,0 +1,3 @@
+"""The modular families that take or make sound."""
+
+FAMILIES = {}
