@@ -351,6 +351,6 @@ def make(build, keep=()):
             if weight.squeeze().ndim > 1:
                 weight.normal_(0, weight[0].numel() ** -0.5)
             else:
-                weight.normal_(1 if key.endswith(("weight", "gamma")) else 0, 0.1)
+                weight.normal_(1 if key.endswith(("weight", "weight_g", "gamma")) else 0, 0.1)
     pipeline.set_progress_bar_config(disable=True)
     return pipeline

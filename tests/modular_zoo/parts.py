@@ -42,9 +42,9 @@ def own(pipeline):
     return {name: part for name, part in pipeline.components.items() if part is not None}
 
 
-def qwen_tokenizer():
+def qwen_tokenizer(**options):
     """One token for each byte, and Qwen's marks for turns, images and videos."""
-    tokenizer = t.Qwen2Tokenizer(vocab={token: n for n, token in enumerate(_TOKENS)}, merges=[])
+    tokenizer = t.Qwen2Tokenizer(vocab={token: n for n, token in enumerate(_TOKENS)}, merges=[], **options)
     tokenizer.add_tokens(_TOKENS[-len(_MARKS) :], special_tokens=True)
     tokenizer.chat_template = CHAT_TEMPLATE
     return tokenizer
