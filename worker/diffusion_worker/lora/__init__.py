@@ -5,6 +5,7 @@ that the file adds to that layer's weight or bias. An *update* aims some rows of
 of the model's tensors, since one layer of the original code can be several of diffusers'.
 
     keys.py            a key -> a layer's name, and which part of a change the tensor is
+    minimax_h3.py      that family's layers -> the usual order of rows, and their alpha
     components.py      a layer's name -> the component that its prefix names
     targets.py         the rest of that name -> the model's tensors, through original_names.py if need be
     changes.py         a layer's parts -> a change

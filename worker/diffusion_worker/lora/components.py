@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from diffusion_api.validation import suggest
 from diffusion_worker.lora.keys import BadLora, flat
-from diffusion_worker.weights.component import Component
+from diffusion_worker.weights.component import PROMPT_UPSAMPLER, Component
 
 # These patterns match flat names. A wrapper says nothing of the component.
 _WRAPPERS = re.compile(r"(?:base_model_model_|model_(?=diffusion_model_)|module_|pipe_|lora_|lycoris_)*")
@@ -16,7 +16,13 @@ _NUMBERED_ENCODER = re.compile(r"(?:te|text_encoder(?!s))(?:_?(\d))?_")
 _NAMED_ENCODER = re.compile(r"text_encoders_(?:(\w+?)_)?transformer_")
 _CLIP_LAYER = re.compile(r"text_model_|text_projection|encoder_layers_")
 _OTHER_COMPONENT = re.compile(r"(?:controlnet|vae|image_encoder|image_proj|ip_adapter|bundle_emb)_")
-_RENAMED_COMPONENTS = {"text_embedding_projection_": "connectors"}  # LTX-2's.
+_RENAMED_COMPONENTS = {
+    "text_embedding_projection_": "connectors",  # LTX-2's.
+    # Anima's original code has this inside its DiT.
+    **{f"{dit}llm_adapter_": "text_conditioner" for dit in ("", "diffusion_model_", "unet_", "net_")},
+}
+# MiniMax-H3's second DiT has the layers of its first, and a worker may have loaded only one of the two.
+_REFERENCE_DIT = "transformer_ref"
 
 
 class Address(NamedTuple):
@@ -37,7 +43,7 @@ class Components:
         self._has_transformer_blocks = any(hasattr(c.meta_model, "transformer_blocks") for c in components)
         encoders = sorted((c for c in components if c.role == "text_encoder"), key=lambda c: c.name)
         self._clips = [c.name for c in encoders if "CLIP" in type(c.meta_model).__name__]
-        self._not_clips = [c.name for c in encoders if c.name not in self._clips]
+        self._not_clips = [c.name for c in encoders if c.name not in (*self._clips, PROMPT_UPSAMPLER)]
         own = {f"{c.name}_": c.name for c in components if c not in encoders and c.name not in self._dits[:1]}
         self._by_prefix = dict(sorted((_RENAMED_COMPONENTS | own).items(), reverse=True))
 
@@ -52,10 +58,12 @@ class Components:
             raise BadLora(f"its component, {aim}, is no DiT of this pipeline. {advice}")
         found = {name: self._address(name) for name in names}
         if aim:
-            named = {at.prefix for at in found.values() if at.in_dit} & {*self._dits, "transformer_2"}
+            dits = {*self._dits, "transformer", "transformer_2", _REFERENCE_DIT}
+            named = {at.prefix for at in found.values() if at.in_dit} & dits
             if len(named) > 1:
                 raise BadLora(f"it has keys for {' and '.join(sorted(named))}. Leave its component out")
             found = {name: at._replace(components=[aim]) if at.in_dit else at for name, at in found.items()}
+        found = self._for_loaded_dits(found)
         yield found
         in_dit = {name: at for name, at in found.items() if at.in_dit}
         while len(words := {at.path.partition(".")[0] for at in in_dit.values()}) == 1 and _is_wrapper(
@@ -64,11 +72,29 @@ class Components:
             in_dit = {name: at._replace(path=at.path.partition(".")[2]) for name, at in in_dit.items()}
             yield found | in_dit
 
+    def _for_loaded_dits(self, found: dict[str, Address]) -> dict[str, Address]:
+        """Keys for a DiT that is not loaded must not land on its twin."""
+        named = {at.prefix for at in found.values() if at.in_dit}
+        if all(at.components == [_REFERENCE_DIT] for at in found.values()) and found:
+            if _REFERENCE_DIT not in self._dits:
+                raise BadLora(
+                    f"it is for {_REFERENCE_DIT}, which is not loaded. Offer a workflow that uses it in "
+                    "model.workflows"
+                )
+        elif _REFERENCE_DIT in named and self._dits == [_REFERENCE_DIT]:
+            return {
+                name: at._replace(components=[]) if at.in_dit and at.prefix != _REFERENCE_DIT else at
+                for name, at in found.items()
+            }
+        return found
+
     def _address(self, name: str) -> Address:
         wrappers = _WRAPPERS.match(flat(name))
         assert wrappers
         name = name[wrappers.end() :]
         spelt = flat(name)
+        if name.startswith(f"{_REFERENCE_DIT}."):
+            return Address(name.partition(".")[2], [_REFERENCE_DIT], _REFERENCE_DIT, True)
         for prefix, component in self._by_prefix.items():
             if spelt.startswith(prefix):
                 return Address(name[len(prefix) :], [component], component, component in self._dits)

@@ -4,7 +4,7 @@ LoRAs wait in host memory. Those of a request, its "stack", are on the device on
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -67,6 +67,17 @@ class LoraManager:
             for module, its_terms in terms.items():
                 patch(module, its_terms, undo)
             yield
+
+    def warn_of_idle_dits(self, idle: Collection[nn.Module]) -> None:
+        """Name each LoRA that changes only DiTs which the request has not run. Call this inside `taken`."""
+        assert self._stack
+        for name, lora in self._stack.loras.items() if idle else ():
+            changed = sorted({update.place.component for update in lora.updates})
+            if all(self._by_path[component, ""] in idle for component in changed):
+                self._warnings.append(
+                    f"The LoRA {name} has no effect: it changes {' and '.join(changed)}, which this request "
+                    "does not run. Its component in model.loras chooses the DiT."
+                )
 
     def _module_at(self, place: Place) -> nn.Module:
         return self._by_path[place.component, place.module]

@@ -26,7 +26,7 @@ class PeftConfig:
     """
 
     def __init__(self, path: Path, header: Mapping[str, str]) -> None:
-        beside = config_beside(path)
+        beside, self.header = config_beside(path), header
         self.text = header.get("lora_adapter_metadata") or (beside.read_bytes() if beside else "{}")
         try:
             self._settings: dict[str, Any] = dict(json.loads(self.text))
@@ -38,6 +38,11 @@ class PeftConfig:
                     f"it was trained from {value}, which rewrites the model's own weights. Convert it to an "
                     "ordinary LoRA with peft's path_initial_model_for_weight_conversion"
                 )
+
+    def default_to(self, alpha: float | None) -> None:
+        """Give all layers this alpha, if the file has no settings of peft's."""
+        if not self._settings:
+            self._settings = {"lora_alpha": alpha}
 
     def gain(self, prefixes: Sequence[str], path: str, rank: int | None) -> float:
         """What the change of the layer at this path is multiplied by. `prefixes` may name its component."""

@@ -16,6 +16,7 @@ import torch
 from safetensors import safe_open
 
 from diffusion_api.reasons import Failure, Reason, describe
+from diffusion_worker.lora import minimax_h3
 from diffusion_worker.lora.components import Components
 from diffusion_worker.lora.keys import BadLora, layers_of, listed
 from diffusion_worker.lora.matching import Match, PipelineTargets
@@ -88,7 +89,8 @@ class LoraReader:
     def _match(
         self, tensors: Mapping[str, torch.Tensor], config: PeftConfig, aim: str | None
     ) -> LoraContents:
-        layers = layers_of(tensors)
+        layers = minimax_h3.with_stacked_qkv(layers_of(tensors), self._info)
+        config.default_to(minimax_h3.header_alpha(config.header, layers, self._info))
         ways = self._components.addresses([layer.name for layer in layers], aim)
         matches = (Match(layers, addresses, self._targets, config) for addresses in ways)
         match = next(matches)

@@ -75,7 +75,7 @@ class PipelineRunner:
         self.room: RequestRoom | None = None  # Set if large requests may evict resident blocks.
         self.reruns = 0  # Requests that ran out of memory, and ran again with more.
         self.warmup_skipped: Failure | None = None  # Set if no warm-up worked.
-        self.dits_run: set[int] = set()  # The indices of the DiTs that have been called.
+        self.dits_run: set[int] = set()  # The indices of the DiTs that the latest request called.
         self._platform, self._lane = platform, lane
         # Not every pipeline has a callback for steps, but each calls its DiT.
         for index, dit in enumerate(self.dits):
@@ -189,8 +189,11 @@ class PipelineRunner:
         """Read the request's LoRAs while the other lanes run, and then call the pipeline."""
         with self.loras.taken(call.params) as stack:
             room = self.room and replace(self.room, unplanned=stack.unplanned_bytes)
+            self.dits_run.clear()
             try:
-                return self._call_within(replace(call, params=stack.params), room)
+                output = self._call_within(replace(call, params=stack.params), room)
+                self.loras.warn_of_idle_dits([d for n, d in enumerate(self.dits) if n not in self.dits_run])
+                return output
             except RuntimeError as error:
                 if not (stack.unplanned_bytes and is_out_of_memory(error)):
                     raise

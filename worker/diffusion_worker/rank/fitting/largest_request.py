@@ -48,7 +48,6 @@ def run_largest_request(
 
     def run_with(task: Task, true_cfg: bool, counts: tuple[int, ...] = _STEPS) -> tuple[int, Size]:
         for steps in counts:
-            runner.dits_run.clear()
             shape = Shape(size, frames, steps)
             arguments = runner.caller.demanding_arguments(task, serving, shape, images, true_cfg)
             params = RequestParams(task, arguments, seed=0, loras=runner.largest_loras)
