@@ -2,6 +2,7 @@
 
 import io
 from contextlib import contextmanager
+from pathlib import Path
 
 import diffusers
 import numpy as np
@@ -20,6 +21,7 @@ from diffusion_worker.requests.schemas import ImageRequest, Submission, VideoReq
 from diffusion_worker.requests.served_model import ServedModel
 from diffusion_worker.sources import model_files
 from diffusion_worker.sources.base import Folders
+from tests import modular_zoo
 from tests.zoo import FAMILIES, PICTURE
 
 BOTH = {"mode": "layer", "components": ["dit", "text_encoder"]}
@@ -28,7 +30,9 @@ PHOTO = Image.fromarray(np.random.default_rng(0).integers(0, 256, (32, 32, 3), d
 
 
 def arguments_of(family):
-    return FAMILIES[family].arguments | ({"image": PHOTO} if family == "wan-i2v" else {})
+    return (FAMILIES | modular_zoo.FAMILIES)[family].arguments | (
+        {"image": PHOTO} if family == "wan-i2v" else {}
+    )
 
 
 def spec_for(folder, accelerator="emulated", model=None, **fields):
@@ -100,12 +104,16 @@ def _png_file(image):
 
 
 def load_plain(folder, device="cpu", **options):
+    if Path(folder, "modular_model_index.json").exists() and not Path(folder, "model_index.json").exists():
+        return modular_zoo.load_plain(folder, device, **options)
     pipeline = diffusers.DiffusionPipeline.from_pretrained(folder, **options).to(device)
     pipeline.set_progress_bar_config(disable=True)
     return pipeline
 
 
 def plain(pipeline, arguments=PICTURE, seed=7):
+    if isinstance(pipeline, diffusers.ModularPipeline):
+        return modular_zoo.plain(pipeline, arguments, seed)
     output = pipeline(**arguments, generator=torch.Generator("cpu").manual_seed(seed), output_type="np")[0]
     return output.reshape(-1, *output.shape[-3:])
 

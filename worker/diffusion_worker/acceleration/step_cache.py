@@ -135,7 +135,7 @@ class StepCache:
 
     def attach(self, pipeline: Any, step_number: Callable[[], int]) -> None:
         """`step_number` counts a request's steps from 0."""
-        self._scheduler, self._step_number = pipeline.scheduler, step_number
+        self._pipeline, self._step_number = pipeline, step_number
         for name, dit in self._dits.items():
             with _as_unsupported(self._cache, name, dit):
                 self._backends[name].install_over_offload()
@@ -181,6 +181,14 @@ class StepCache:
                     raise ValueError("a skipped step gives a wrong output")
         self._eager, self.cached_passes = False, 0
 
+    def _position(self) -> tuple[int, int]:
+        """The running step's index in the scheduler's steps, and their number."""
+        if (scheduler := getattr(self._pipeline, "scheduler", None)) is None:
+            raise ValueError(f"{self._cache.backend} needs a scheduler, and the pipeline has none")
+        steps = len(scheduler.timesteps)
+        skipped = getattr(scheduler, "begin_index", None) or 0  # Image-to-image starts part-way through.
+        return min(skipped + self._step, steps - 1), steps
+
     def _counting(self, forward: Method) -> Method:
         def counted(*args: Any, **kwargs: Any) -> Any:
             self.call.blocks_run += 1
@@ -196,11 +204,8 @@ class StepCache:
                 self.call, self._step = _Call(), step
             self.call = _Call(self.call.branch + 1)
             if name not in self._first_step:
-                self._first_step[name], steps = self._step, len(self._scheduler.timesteps)
-                # Image-to-image starts part-way through the schedule.
-                skipped = getattr(self._scheduler, "begin_index", None) or 0
-                position = (0, 3) if self._eager else (min(skipped + self._step, steps - 1), steps)
-                backend.begin(*position, self._eager)
+                self._first_step[name] = self._step
+                backend.begin(lambda: (0, 3) if self._eager else self._position(), self._eager)
             backend.before_call(self._step - self._first_step[name], self.call.branch)
             unproven = self._samples is not None and name not in self._samples
             sample = _cloned((args, kwargs)) if unproven else None

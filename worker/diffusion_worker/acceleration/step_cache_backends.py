@@ -1,6 +1,7 @@
 """The cache backends first_block, mag_cache and cache_dit, which each implement a step cache."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from diffusion_api.spec import CacheOptions
 from diffusion_worker.compat import diffusers_compat
 
 _ALWAYS = 1e9  # A threshold or a count that is too large ever to be reached.
+Position = Callable[[], tuple[int, int]]  # Gives the index of the running step, and the number of steps.
 
 
 def _given(**settings: object) -> dict[str, Any]:
@@ -35,7 +37,7 @@ class Backend(ABC):
         """
 
     @abstractmethod
-    def begin(self, step: int, steps: int, eager: bool) -> None:
+    def begin(self, position: Position, eager: bool) -> None:
         """Called before the DiT's first call in a request. An `eager` cache skips whenever it can."""
 
     @abstractmethod
@@ -82,7 +84,7 @@ class FirstBlock(Hooked):
         self._config = hooks.FirstBlockCacheConfig(**_given(threshold=self._options.threshold))
         hooks.apply_first_block_cache(self._dit, self._config)
 
-    def begin(self, step: int, steps: int, eager: bool) -> None:
+    def begin(self, position: Position, eager: bool) -> None:
         hook = diffusers_compat.only_hook(self._head)
         hook.threshold = _ALWAYS if eager else self._config.threshold
 
@@ -102,7 +104,8 @@ class MagCache(Hooked):
         self._config = hooks.MagCacheConfig(mag_ratios=self._ratios)
         hooks.apply_mag_cache(self._dit, self._config)
 
-    def begin(self, step: int, steps: int, eager: bool) -> None:
+    def begin(self, position: Position, eager: bool) -> None:
+        step, steps = position()
         options, ratios = self._options, diffusers_compat.resample_mag_ratios(self._ratios, steps)[step:]
         settings = _given(
             threshold=_ALWAYS if eager else options.threshold,
@@ -141,7 +144,7 @@ class CacheDit(Backend):
             )
         cache_dit_compat.apply_cache(adapter, self._config(active=False))
 
-    def begin(self, step: int, steps: int, eager: bool) -> None:
+    def begin(self, position: Position, eager: bool) -> None:
         self._eager = eager
 
     def before_call(self, step: int, branch: int) -> None:

@@ -15,6 +15,8 @@ from diffusion_worker.weights.libraries import Library
 from diffusion_worker.weights.single_file.sampling_marks import Marks
 from diffusion_worker.weights.weight_plan import HostWeightPlan
 
+PROMPT_UPSAMPLER = "prompt_upsampler"  # A language model as large as a text encoder, so it moves as those do.
+
 
 @dataclass(frozen=True)
 class SavedModel:
@@ -84,11 +86,13 @@ def role_of(name: str, class_name: str) -> Role:
     def named(*words: str) -> bool:
         return name.startswith(words) or name.endswith(words)
 
-    if named("text_encoder"):
+    if named("text_encoder", PROMPT_UPSAMPLER):
         return "text_encoder"
     if named("image_encoder"):
         return "image_encoder"
-    if named("vae", "movq", "vqgan") or class_name.startswith(("Autoencoder", "VQModel")):
+    if named("vae", "movq", "vqgan", "diffusion_decoder") or class_name.startswith(
+        ("Autoencoder", "VQModel")
+    ):
         return "vae"
     denoiser = (
         any(word in class_name for word in ("Transformer", "UNet", "DiT")) and "Control" not in class_name
