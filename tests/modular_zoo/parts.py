@@ -1,5 +1,7 @@
 """The tiny components and inputs that several modular families share. tests/zoo.py has more."""
 
+import string
+
 import numpy as np
 import transformers as t
 from PIL import Image
@@ -94,3 +96,16 @@ def qwen25_vl_processor(kind=t.Qwen2VLProcessor, tokens=16):
 
 def qwen3_vl_processor(tokens=16):
     return _processor(t.Qwen3VLProcessor, t.Qwen3VLVideoProcessor, 16, tokens)
+
+
+def brief(model):
+    """Make a language model answer with a few letters. With random weights, it would never stop."""
+    answers = {*(_TOKENS.index(letter) for letter in string.ascii_lowercase), _IDS["im_end"]}
+    model.generation_config.update(
+        suppress_tokens=[n for n in range(model.config.get_text_config().vocab_size) if n not in answers],
+        eos_token_id=_IDS["im_end"],
+        pad_token_id=_IDS["endoftext"],
+        min_new_tokens=3,
+        exponential_decay_length_penalty=(3, 100.0),
+    )
+    return model
