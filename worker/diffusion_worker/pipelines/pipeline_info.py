@@ -5,8 +5,7 @@ Each component gets a meta model, and a host-weight plan or the reason why it ha
 
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
-from pathlib import Path
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import nn
@@ -22,6 +21,7 @@ from diffusion_worker.requests.capabilities import Recognised
 from diffusion_worker.requests.params import LoraFile
 from diffusion_worker.sources import weight_files
 from diffusion_worker.sources.model_files import ModelFiles
+from diffusion_worker.sources.pipeline_layout import PipelineLayout
 from diffusion_worker.weights import composition, libraries
 from diffusion_worker.weights.component import Component, ComponentOptions
 from diffusion_worker.weights.folder import inspect_folder
@@ -48,15 +48,19 @@ class PipelineInfo:
 
 
 def inspect_pipeline(files: ModelFiles, model: Model) -> PipelineInfo:
-    root, adapter = files.root, adapter_for(files.root, model.pipeline_class)
+    adapter = adapter_for(layout := files.layout(model), model)
     index, taken = adapter.index, set(adapter.components)
     outline = composition.PipelineOutline(adapter.name, taken)
     entries = {name: entry for name, entry in index.items() if name in taken}
     if files.checkpoint and SAFETY_CHECKER not in files.components:
         entries.pop(SAFETY_CHECKER, None)
-    models = {name: kind for name, entry in entries.items() if (kind := _model_class(root, name, entry))}
-    added = sorted(set(files.components) & taken - set(models))
-    for name in sorted(set(model.components) - {*models, *added}):
+    models = {name: kind for name, entry in entries.items() if (kind := _model_class(layout, name, entry))}
+    # A modular pipeline loads each tokenizer or scheduler by itself, so the spec may say where one is.
+    weightless = {
+        name for name in entries.keys() - models if layout.is_modular and _names_class(entries[name])
+    }
+    added = sorted(set(files.components) & taken - {*models, *weightless})
+    for name in sorted(set(model.components) - {*models, *added, *(weightless & set(files.components))}):
         advice = (
             "To add it, set model.pipelineClass to one that takes it." if name in files.components else ""
         )
@@ -65,22 +69,22 @@ def inspect_pipeline(files: ModelFiles, model: Model) -> PipelineInfo:
     if model.pipeline_class:
         _require_components(adapter, {*entries, *added})
     components = tuple(
-        _inspect(name, kind, files, ComponentOptions.resolve(name, model), outline)
+        _inspect(name, kind, files, layout, ComponentOptions.resolve(name, model), outline)
         for name, kind in models.items()
     )
     # An added component exchanges tensors with the DiT at every step, and is often published in float32.
     dit_dtype = next((component.dtype for component in components if component.role == "dit"), None)
     components += tuple(
-        _inspect(name, None, files, ComponentOptions.resolve(name, model, dit_dtype), outline)
+        _inspect(name, None, files, layout, ComponentOptions.resolve(name, model, dit_dtype), outline)
         for name in added
     )
     for component in components:
         if component.name in added or (model.pipeline_class and component.role == "dit"):
             _check_accepted(adapter, component)
     _check_variant(model.variant, components)
-    resolved = sampling.resolve(root, entries, components, model.scheduler)
+    resolved = sampling.resolve(layout, entries, components, model.scheduler)
     dits = {part.name: getattr(part.meta_model, "config", {}) for part in components if part.role == "dit"}
-    scheduler = _scheduler_config(root, entries)
+    scheduler = _scheduler_config(layout, entries)
     known = recognition.recognise(recognition.gather(model, adapter.name, dits, index, scheduler))
     resolved = recognition.with_needed_settings(resolved, known, scheduler)
     return PipelineInfo(adapter, components, resolved, files.loras, known, files.missing_loras)
@@ -107,11 +111,11 @@ def _check_accepted(adapter: PipelineAdapter, component: Component) -> None:
         raise Failure(Reason.INVALID_COMPONENT_OVERRIDE, message, name)
 
 
-def _scheduler_config(root: Path, entries: Mapping[str, Any]) -> dict[str, Any]:
+def _scheduler_config(layout: PipelineLayout, entries: Mapping[str, Any]) -> dict[str, Any]:
     """The base's, with the class that model_index.json names. Loading reports one that cannot be read."""
     with suppress(Failure):
         if isinstance(entry := entries.get("scheduler"), list) and len(entry) == 2:
-            config = weight_files.read_json(_folder(root, "scheduler") / "scheduler_config.json")
+            config = weight_files.read_json(layout.folder("scheduler") / "scheduler_config.json")
             return config | {"_class_name": entry[1]}
     return {}
 
@@ -120,22 +124,26 @@ def _inspect(
     name: str,
     base_class: type | None,
     files: ModelFiles,
+    layout: PipelineLayout,
     options: ComponentOptions,
     pipeline: composition.PipelineOutline,
 ) -> Component:
     """One component, from wherever the spec says that it comes."""
-    base_folder, own = _folder(files.root, name), files.components.get(name)
+    base_folder, own = layout.base_folder(name), files.components.get(name)
     if own and own.path.is_dir():
         kind = composition.class_of_folder(name, own.path, base_class, base_folder)
         return inspect_folder(name, kind, {name: own.path}, options, own.headers_only)
     if location := own or files.checkpoint:
         return inspect_component(name, base_class, base_folder, location, own is None, options, pipeline)
     assert base_class
-    labels = [name]
+    folders = {name: base_folder}
     if libraries.is_model_container(base_class):
-        labels = weight_files.member_folders(name, [path.name for path in files.root.iterdir()])
-    folders = {label: _folder(files.root, label) for label in labels}
-    return inspect_folder(name, base_class, folders, options, files.headers_only)
+        beside = [path.name for path in base_folder.parent.iterdir()]
+        others = weight_files.member_folders(base_folder.name, beside)[1:]
+        folders |= {label: base_folder.with_name(label) for label in others}
+    names = [path.name for path in base_folder.iterdir()]
+    options = replace(options, variant=layout.entries[name].variant_among(names, options.variant))
+    return inspect_folder(name, base_class, folders, options, files.linked.get(name, files).headers_only)
 
 
 def _check_variant(variant: str | None, components: tuple[Component, ...]) -> None:
@@ -146,21 +154,25 @@ def _check_variant(variant: str | None, components: tuple[Component, ...]) -> No
         raise Failure(Reason.CHECKPOINT_FILE_MISSING, message)
 
 
-def _folder(root: Path, name: str) -> Path:
-    """As in diffusers, a component that has no folder of its own is read from the root."""
-    return root / name if (root / name).is_dir() else root
+def _names_class(entry: object) -> bool:
+    return isinstance(entry, list) and len(entry) == 2 and None not in entry
 
 
-def _model_class(root: Path, name: str, entry: object) -> type | None:
+def _model_class(layout: PipelineLayout, name: str, entry: Any) -> type | None:
     """The class of an entry of model_index.json, if it is a model with weights."""
-    if not isinstance(entry, list) or len(entry) != 2 or None in entry:
+    if not _names_class(entry):
         return None
     entry_class = libraries.stock_class(str(entry[0]), str(entry[1]))
     is_model = bool(entry_class and issubclass(entry_class, nn.Module))
     if not entry_class or (is_model and not libraries.library_of(entry_class)):
         message = f"{name} is a {entry[0]}.{entry[1]}, which is no stock class of diffusers or transformers."
         raise Failure(Reason.PIPELINE_UNSUPPORTED, message, name)
-    folder, vocabularies = _folder(root, name), set(getattr(entry_class, "vocab_files_names", {}).values())
+    if is_model and layout.is_modular and name in layout.replaced:
+        return entry_class
+    folder, vocabularies = (
+        layout.folder(name) if layout.is_modular else layout.base_folder(name),
+        set(getattr(entry_class, "vocab_files_names", {}).values()),
+    )
     configs = (
         ["config.json"]
         if is_model
@@ -169,8 +181,8 @@ def _model_class(root: Path, name: str, entry: object) -> type | None:
     # transformers would build a tokenizer from nothing, and every prompt would read the same.
     wanted = [*vocabularies, "tokenizer.json"] if vocabularies else configs
     if not any(any(folder.glob(pattern)) for pattern in wanted):
-        if folder == root:
-            message = f"{weight_files.MODEL_INDEX} names {name}/, which is absent."
+        if folder == layout.root:
+            message = f"{layout.index_file} names {name}/, which is absent."
             raise Failure(Reason.CHECKPOINT_FILE_MISSING, message, name)
         if vocabularies:
             message = f"{name}/ has none of: {', '.join(sorted(vocabularies))}."

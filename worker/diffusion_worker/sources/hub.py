@@ -14,7 +14,7 @@ from diffusion_api.uri import HubModel
 from diffusion_worker.sources import headers, hub_client, hub_download
 from diffusion_worker.sources.base import Fetched, Folders, ListedFile, ModelSource, Progress, Selection
 from diffusion_worker.sources.hub_cache import CachedRepository
-from diffusion_worker.sources.selection import summarize
+from diffusion_worker.sources.weight_files import summarize
 
 log = logging.getLogger(__name__)
 # After one of these failures, files that are already in the cache can still serve.

@@ -14,7 +14,7 @@ from urllib.parse import quote
 
 from diffusion_api.reasons import Failure
 from diffusion_worker import file_locks
-from diffusion_worker.sources import selection, weight_files
+from diffusion_worker.sources import pipeline_index, selection, weight_files
 from diffusion_worker.sources.hub_client import HubFile, Listing
 from diffusion_worker.sources.hub_folder import RepositoryFolder, read_record
 
@@ -72,7 +72,7 @@ def _is_whole_pipeline(variant: str | None, root: Path, names: Collection[str]) 
     That selection left out files in the root, and all but the first of a component's models. It could also
     choose the weights that were named for the wrong library.
     """
-    for entry in selection.index_entries(root / weight_files.MODEL_INDEX):
+    for entry in pipeline_index.read("", names, root.joinpath, None).entries.values():
         inside = selection.names_in(f"{entry.name}/", names)
         weights = weight_files.candidates(inside, variant, entry.libraries[0])
         foreign = weights and weights[0].library not in entry.libraries

@@ -8,7 +8,7 @@ from pathlib import Path
 from diffusion_api.reasons import Failure, Reason
 from diffusion_api.uri import LocalModel, PvcModel
 from diffusion_worker.sources.base import Fetched, Folders, ListedFile, ModelSource, Progress, Selection, U
-from diffusion_worker.sources.selection import summarize
+from diffusion_worker.sources.weight_files import summarize
 
 
 class _MountedSource(ModelSource[U]):

@@ -15,9 +15,10 @@ from diffusion_api.fields import quantity
 from diffusion_api.reasons import Failure, Reason
 from diffusion_api.spec import ComponentOverride, Lora, Model
 from diffusion_worker.requests.params import LoraFile
-from diffusion_worker.sources import cache_ledger, hub_download, selection, weight_files
+from diffusion_worker.sources import cache_ledger, hub_download, pipeline_index, selection, weight_files
 from diffusion_worker.sources.base import Fetched, Folders, ModelSource, Progress, Selection
 from diffusion_worker.sources.overall_progress import OverallProgress
+from diffusion_worker.sources.pipeline_layout import PipelineLayout
 from diffusion_worker.sources.registry import source_for
 
 T = TypeVar("T")
@@ -47,11 +48,24 @@ class ModelFiles:
     components: Mapping[str, WeightsLocation] = field(default_factory=dict)  # Those with a uri of their own.
     # Why a listed LoRA could not be fetched, by its name. That fails only the requests that name it.
     missing_loras: Mapping[str, Failure] = field(default_factory=dict)
+    # The components of a modular pipeline that come from other repositories, which its index names.
+    linked: Mapping[str, WeightsLocation] = field(default_factory=dict)
+
+    def layout(self, model: Model) -> PipelineLayout:
+        """Which index is in use, and where each component lies."""
+        names = selection.names_under(self.root)
+        with _naming_unreadable_files():
+            index = pipeline_index.read(model.uri, names, self.root.joinpath, model.pipeline_class)
+            return PipelineLayout.of(self.root, index, _paths(self.linked), _paths(self.components))
 
     @property
     def folders(self) -> list[Path]:
         """The folders that hold the models' configs."""
         return [self.root, *(own.path for own in self.components.values() if own.path.is_dir())]
+
+
+def _paths(locations: Mapping[str, WeightsLocation]) -> dict[str, Path]:
+    return {name: location.path for name, location in locations.items()}
 
 
 def fetch(model: Model, folders: Folders, progress: Progress) -> ModelFiles:
@@ -121,7 +135,14 @@ def fetch_headers(model: Model, folders: Folders, scratch: Path) -> ModelFiles:
 
 def weight_paths(model: Model, files: ModelFiles) -> list[Path]:
     """The weight files that loading is likely to read. It leaves any error in them for planning to report."""
-    places = [(files.root, selection.pipeline("", model.variant, files.components, not files.checkpoint))]
+    places = [
+        (
+            files.root,
+            selection.pipeline(
+                "", model.variant, files.components, not files.checkpoint, model.pipeline_class
+            ),
+        )
+    ]
     places += [
         (own.path, selection.component("", name, None, model.variant))
         for name, own in files.components.items()
@@ -170,9 +191,12 @@ def _gather(model: Model, folders: Folders, get: _Fetch, loras: tuple[LoraFile, 
             path = _chosen_file(source, found, wanted, folders)
             checkpoint = WeightsLocation(path, found.revision, found.headers_only)
         origin = model.config_uri or model.uri
-        base = get(source_for(origin), selection.pipeline(origin, model.variant, replaced, not checkpoint))
-        if base.path.is_file() or base.names is None:
-            selection.require_pipeline(origin, _top_names(base.path))
+        base = get(
+            source_for(origin),
+            selection.pipeline(origin, model.variant, replaced, not checkpoint, model.pipeline_class),
+        )
+        if set(top := _top_names(base.path)).isdisjoint(pipeline_index.INDEXES) or base.path.is_file():
+            raise pipeline_index.no_index(origin, top)
         components = {
             name: _component(name, override, model.variant, folders, get)
             for name, override in replaced.items()

@@ -2,42 +2,46 @@
 
 import os
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path, PurePosixPath
 
 from diffusion_api.reasons import Failure, Reason
-from diffusion_worker.sources import weight_files
+from diffusion_worker.sources import pipeline_index, weight_files
 from diffusion_worker.sources.base import Selection
+from diffusion_worker.sources.pipeline_index import IndexEntry, PipelineIndex
 
 # The file types of configs, tokenizers and processors. Code is never fetched.
 _SUPPORT_FILES = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".spm")
 PEFT_WEIGHTS, PEFT_CONFIG = "adapter_model.safetensors", "adapter_config.json"
 
 
-@dataclass(frozen=True)
-class IndexEntry:
-    """A component as model_index.json names it."""
-
-    name: str
-    package: str
-    class_name: str
-
-    @property
-    def libraries(self) -> tuple[str, ...]:
-        """A class from a pipeline's own package may be built on either library."""
-        return (self.package,) if self.package in weight_files.LIBRARIES else weight_files.LIBRARIES
-
-
 def pipeline(
-    origin: str, variant: str | None, replaced: Collection[str] = (), weights: bool = True
+    origin: str,
+    variant: str | None,
+    replaced: Collection[str] = (),
+    weights: bool = True,
+    pipeline_class: str | None = None,
 ) -> Selection:
     """A pipeline's configs, and the weights of those components that do not come from elsewhere."""
+
+    def choose(names: Collection[str], fetch: Callable[[str], Path]) -> list[str]:
+        index = pipeline_index.read(origin, names, fetch, pipeline_class)
+        weighted = {name for name in index.entries if weights and name not in replaced}
+        # Both indexes are needed to tell again which of them is in use.
+        both = pipeline_index.INDEXES if index.is_modular else [index.file]
+        chosen = [file for file in both if file in names]
+        for name, entry in index.entries.items():
+            for prefix in _prefixes(index, name, names):
+                own = entry.variant_among(names_in(prefix, names), variant)
+                whole = name in weighted and entry.has_weights
+                needed = _needed(entry, prefix, own, names, fetch) if whole else _configs(prefix, names)
+                chosen += (prefix + file for file in needed)
+        return list(dict.fromkeys(chosen))
+
     # The key of a whole pipeline is stored in caches: see `hub_first_layout.py`.
     key = f"pipeline2-{variant or ''}" + "".join(f"-{name}" for name in sorted(replaced))
-    return Selection(
-        key if weights else "configs", partial(_pipeline_files, origin, variant, replaced, weights)
-    )
+    key = key if weights else "configs"
+    return Selection(f"{key}+modular" if pipeline_index.is_modular_class(pipeline_class) else key, choose)
 
 
 def one_file(origin: str, weight_name: str | None, suffixes: tuple[str, ...]) -> Selection:
@@ -108,53 +112,22 @@ def _one(origin: str, weight_name: str | None, suffixes: tuple[str, ...], names:
     offered = [name for name in names if name.endswith(suffixes)]
     at_top = [name for name in offered if "/" not in name]
     if weight_name or len(at_top) != 1:
-        message = f"weightName must pick one file of {origin}: {summarize(offered)}."
+        message = f"weightName must pick one file of {origin}: {weight_files.summarize(offered)}."
         raise Failure(Reason.MODEL_NOT_FOUND, message)
     return at_top[0]
 
 
-def _pipeline_files(
-    origin: str,
-    variant: str | None,
-    replaced: Collection[str],
-    weights: bool,
-    names: Collection[str],
-    fetch: Callable[[str], Path],
-) -> list[str]:
-    require_pipeline(origin, {name.partition("/")[0] for name in names})
-    folders = {name.partition("/")[0] for name in names if "/" in name}
-    entries = list(index_entries(fetch(weight_files.MODEL_INDEX)))
-    others = folders - {entry.name for entry in entries}
-    chosen = [weight_files.MODEL_INDEX]
-    for entry in entries:
-        # A component that has no folder of its own lies in the root.
-        members = [f"{folder}/" for folder in weight_files.member_folders(entry.name, others)]
-        for prefix in members if entry.name in folders else [""]:
-            own_weights = weights and entry.name not in replaced
-            needed = _needed(entry, prefix, variant, names, fetch) if own_weights else _configs(prefix, names)
-            chosen += (prefix + name for name in needed)
-    return list(dict.fromkeys(chosen))
+def _prefixes(index: PipelineIndex, name: str, names: Collection[str]) -> list[str]:
+    """The folders that hold a component beside the index. Only one that holds several models has several."""
+    folder = index.folder_beside(name, partial(_names_in_folder, names), weights=False)
+    if not folder:
+        return [] if folder is None else [""]
+    others = {other.partition("/")[0] for other in names if "/" in other} - index.entries.keys()
+    return [f"{member}/" for member in weight_files.member_folders(folder, others)]
 
 
-def require_pipeline(origin: str, names: Collection[str]) -> None:
-    if weight_files.MODEL_INDEX not in names:
-        message = f"{origin} has no {weight_files.MODEL_INDEX}. It holds: {summarize(names)}."
-        if any(name.endswith(weight_files.SINGLE_FILE_SUFFIXES) for name in names):
-            message += " For a checkpoint in one file, also set model.configUri to a pipeline of its kind."
-        raise Failure(Reason.MODEL_NOT_FOUND, message)
-
-
-def summarize(names: Collection[str]) -> str:
-    """The first few names, for a message."""
-    return ", ".join(sorted(names)[:8]) + (", …" if len(names) > 8 else "") if names else "nothing"
-
-
-def index_entries(index: Path) -> Iterator[IndexEntry]:
-    for name, entry in weight_files.read_json(index).items():
-        if name.startswith("_") or not isinstance(entry, list):
-            continue
-        if len(entry) == 2 and all(isinstance(part, str) for part in entry):
-            yield IndexEntry(name, *entry)
+def _names_in_folder(names: Collection[str], folder: str) -> list[str]:
+    return names_in(f"{folder}/" if folder else "", names)
 
 
 def names_in(prefix: str, names: Collection[str]) -> list[str]:

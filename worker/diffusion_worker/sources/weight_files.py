@@ -9,7 +9,6 @@ from typing import Any
 
 from diffusion_api.reasons import Failure, Reason, describe
 
-MODEL_INDEX = "model_index.json"
 SAFETENSORS_SUFFIXES = (".safetensors", ".sft")
 SINGLE_FILE_SUFFIXES = (*SAFETENSORS_SUFFIXES, ".gguf", ".ckpt", ".pt", ".pth", ".bin")
 # The names that each library gives a model's weights, in the order that it tries them. {0} is the variant.
@@ -109,3 +108,8 @@ def unreadable(error: Exception, label: str, component: str | None = None) -> Fa
     if isinstance(error, PermissionError):
         return Failure(Reason.MODEL_ACCESS_DENIED, f"The worker's user may not read {label}.", component)
     return Failure(Reason.CHECKPOINT_CORRUPT, f"{label} cannot be read: {describe(error)}.", component)
+
+
+def summarize(names: Collection[str]) -> str:
+    """The first few names, for a message."""
+    return ", ".join(sorted(names)[:8]) + (", …" if len(names) > 8 else "") if names else "nothing"

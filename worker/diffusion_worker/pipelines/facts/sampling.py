@@ -5,7 +5,6 @@ import json
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import diffusers
@@ -14,6 +13,7 @@ from diffusion_api.reasons import Failure, Reason, describe
 from diffusion_api.spec import Scheduler
 from diffusion_worker.pipelines.facts import schedulers
 from diffusion_worker.pipelines.facts.schedulers import SchedulerChoice
+from diffusion_worker.sources.pipeline_layout import PipelineLayout
 from diffusion_worker.weights import libraries
 from diffusion_worker.weights.component import Component
 from diffusion_worker.weights.single_file.sampling_marks import PREDICTION, V_PRED, ZERO_SNR, Marks
@@ -39,11 +39,14 @@ class Sampling:
 
 
 def resolve(
-    root: Path, index: Mapping[str, Any], components: Sequence[Component], section: Scheduler | None
+    layout: PipelineLayout,
+    index: Mapping[str, Any],
+    components: Sequence[Component],
+    section: Scheduler | None,
 ) -> Sampling:
     """`index` is the base's model_index.json. Raises a Failure if the marks cannot be followed."""
     marks = next((component.marks for component in components if component.marks), None)
-    base: Any = _base_scheduler(root, index) if marks else None
+    base: Any = _base_scheduler(layout, index) if marks else None
     asked = SchedulerChoice(section.class_name, section.config) if section else None
     spec = asked or SchedulerChoice()
     if not marks or not _predicts_diffusion(base) or spec.config.get(PREDICTION) == "flow_prediction":
@@ -57,7 +60,7 @@ def resolve(
     own = dict(spec.config)
     if ZERO_SNR in settings and ZERO_SNR not in _settings_of(kind):  # The spec has turned it off.
         del own[ZERO_SNR]
-    inherited = _inherited(kind, root)
+    inherited = _inherited(kind, layout)
     if zero_snr and not base.config.get(ZERO_SNR) and inherited.get(_SPACING) == "leading":
         settings[_SPACING] = "trailing"  # `leading` skips the last timestep, the only one of pure noise.
     if marks.is_cosxl and not _is_edm(type(base)):
@@ -93,13 +96,13 @@ def _marked_settings(marks: Marks, spec: SchedulerChoice, base: Any) -> tuple[di
     return settings, []
 
 
-def _base_scheduler(root: Path, index: Mapping[str, Any]) -> Any:
+def _base_scheduler(layout: PipelineLayout, index: Mapping[str, Any]) -> Any:
     entry = index.get("scheduler")
     kind: Any = (
         libraries.stock_class(*map(str, entry)) if isinstance(entry, list) and len(entry) == 2 else None
     )
     try:
-        return kind and kind.from_pretrained(str(root / "scheduler"), local_files_only=True)
+        return kind and kind.from_pretrained(str(layout.folder("scheduler")), local_files_only=True)
     except Exception as error:
         message = f"The base's scheduler did not load: {describe(error)}"
         raise Failure(Reason.LOAD_FAILED, message, "scheduler") from error
@@ -143,9 +146,9 @@ def _scheduler_class(marks: Marks, spec: SchedulerChoice, base: type, zero_snr: 
     return schedulers.scheduler_class(_FOR_ZERO_SNR)
 
 
-def _inherited(kind: Any, root: Path) -> dict[str, Any]:
+def _inherited(kind: Any, layout: PipelineLayout) -> dict[str, Any]:
     """The settings that `from_config` would give this class: the base's, or else its own defaults."""
-    saved = kind.load_config(str(root / "scheduler"), local_files_only=True)
+    saved = kind.load_config(str(layout.folder("scheduler")), local_files_only=True)
     return {name: saved.get(name, each.default) for name, each in inspect.signature(kind).parameters.items()}
 
 

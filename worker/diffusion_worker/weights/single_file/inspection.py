@@ -10,7 +10,7 @@ from torch import nn
 
 from diffusion_api.reasons import Failure, Reason
 from diffusion_api.spec import Role
-from diffusion_worker.sources import selection, weight_files
+from diffusion_worker.sources import weight_files
 from diffusion_worker.sources.model_files import WeightsLocation
 from diffusion_worker.weights import composition, libraries, weight_plan
 from diffusion_worker.weights.checkpoint import Checkpoint, Entry
@@ -125,7 +125,7 @@ def _fit(
     found = (
         ""
         if fit.recipes
-        else f" Its keys start with: {selection.summarize({k.split('.')[0] for k in file})}."
+        else f" Its keys start with: {weight_files.summarize({k.split('.')[0] for k in file})}."
     )
     fix = f"Set {other} to a pipeline of the file's kind, or model.components.{name}.uri to another file."
     if any("lora" in key for key in file):
