@@ -10,11 +10,13 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
 from accelerate import init_empty_weights
-from diffusers import QwenImageTransformer2DModel
+from diffusers import FlowMatchEulerDiscreteScheduler, QwenImageTransformer2DModel
+from diffusers.modular_pipelines.qwenimage.modular_blocks_qwenimage import QwenImageCoreDenoiseStep
 from torch.overrides import TorchFunctionMode
 
 from benchmarks import models, peers
@@ -46,10 +48,12 @@ class Workload:
     side: int  # In tokens.
     steps: int
     prompt_tokens: tuple[int, ...] = (120, 6)
+    modular: bool = False  # The modular pipeline's own blocks and guider call the DiT.
 
 
 FULL_SIZE = Workload(60, 24, 64, 12)
 EMULATED = Workload(12, 1, 16, 12, (12, 6))
+MODULAR = replace(EMULATED, modular=True)
 REHEARSAL = Workload(5, 1, 2, 3, (4, 2))
 
 
@@ -130,21 +134,21 @@ def speedups(rows: list[dict[str, Any]], key: str = "stepSeconds") -> Figures:
     return {name: taken / seconds[OURS] for name, taken in seconds.items() if name not in (OURS, RESIDENT)}
 
 
-def emulated() -> Iterator[Figures]:
+def emulated(workload: Workload) -> Iterator[Figures]:
     """On a link that is at least as slow beside this CPU as PCIe 5 is beside an H100.
 
     The peers cannot use that link. So their bytes are counted, and they are credited with a perfect overlap.
     """
-    model = build(EMULATED)
+    model = build(workload)
     size = sum(weight.nbytes for weight in model.transformer_blocks.parameters())
     with _resident(model, Emulated()) as resident:
-        a_pass = statistics.median(_request(resident, EMULATED, Emulated(), 9)[1]) / 2
-    decoding = decode_rate(Emulated().codec(), Emulated(), size // EMULATED.blocks)
+        a_pass = statistics.median(_request(resident, workload, Emulated(), 9)[1]) / 2
+    decoding = decode_rate(Emulated().codec(), Emulated(), size // workload.blocks)
     platform = Emulated(
         link_rate=min(size / (_H100_TRANSFER_OVER_COMPUTE * a_pass), decoding / _DECODE_OVER_LINK)
     )
     yield {"a pass's transfer / its compute": size / platform.link_rate / a_pass}
-    rows = list(measure(model, EMULATED, platform, rounds=1))
+    rows = list(measure(model, workload, platform, rounds=1))
     for row in (row for row in rows if row["offloader"] in PEERS):
         row["stepSeconds"] = row["laterStepSeconds"] = row["bytesOverBlocks"] * size / platform.link_rate
     assert all(row["sameBits"] for row in rows)
@@ -189,6 +193,8 @@ def _request(
         torch.randn(1, *size, generator=generator).to(platform.device, torch.bfloat16)
         for size in ((side * side, 64), *((tokens, 3584) for tokens in workload.prompt_tokens))
     )
+    if workload.modular:
+        return _modular_request(contender, platform, steps, side, latents, prompts)
     timesteps = torch.linspace(1000, 100, steps).to(platform.device, torch.bfloat16)
     seconds: list[float] = []
     with torch.no_grad(), contender.around(lambda: len(seconds)):
@@ -208,6 +214,30 @@ def _request(
             platform.compute.synchronize()
             seconds.append(time.perf_counter() - began)
     return latents.cpu(), seconds
+
+
+def _modular_request(
+    contender: _Contender, platform: Platform, steps: int, side: int, latents: Any, prompts: list[Any]
+) -> tuple[torch.Tensor, list[float]]:
+    """Run the denoising blocks of QwenImageModularPipeline, whose guider makes two passes a step."""
+    pipeline: Any = QwenImageCoreDenoiseStep().init_pipeline()  # type: ignore[no-untyped-call]
+    scheduler: Any = FlowMatchEulerDiscreteScheduler()
+    pipeline.update_components(transformer=contender.dit, scheduler=scheduler)
+    pipeline.set_progress_bar_config(disable=True)
+    inputs = {"latents": latents, "height": 16 * side, "width": 16 * side, "num_inference_steps": steps}
+    for name, prompt in zip(("prompt_embeds", "negative_prompt_embeds"), prompts, strict=True):
+        inputs |= {name: prompt, f"{name}_mask": prompt.new_ones(prompt.shape[:2], dtype=torch.long)}
+    step, ends = scheduler.step, [time.perf_counter()]
+
+    def timed_step(*args: Any, **kwargs: Any) -> Any:
+        output = step(*args, **kwargs)
+        platform.compute.synchronize()
+        ends.append(time.perf_counter())
+        return output
+
+    scheduler.step = timed_step
+    with torch.no_grad(), contender.around(lambda: len(ends)):
+        return pipeline(**inputs, output="latents").cpu(), [end - start for start, end in pairwise(ends)]
 
 
 @contextmanager

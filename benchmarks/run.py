@@ -52,6 +52,7 @@ _ON_ONE_CORE = (
     "residency",
     "shared_blocks",
     "shared_passes",
+    "modular_passes",
     "compressed_blocks",
     "overhead",
     "switches",
@@ -143,8 +144,12 @@ def shared_blocks() -> Iterator[Figures]:
 
 
 def shared_passes() -> Iterator[Figures]:
-    yield from guidance.emulated()
+    yield from guidance.emulated(guidance.EMULATED)
     yield guidance.cost_to_one_pass()
+
+
+def modular_passes() -> Iterator[Figures]:
+    yield from guidance.emulated(guidance.MODULAR)
 
 
 def compressed_blocks() -> Iterator[Figures]:
@@ -349,6 +354,7 @@ BENCHMARKS: dict[str, Callable[[], Iterator[Figures]]] = {
         simulator,
         shared_blocks,
         shared_passes,
+        modular_passes,
         compressed_blocks,
         compressed_start,
         compiling,

@@ -41,7 +41,7 @@ _PLACES = ("_VISIBLE_DEVICES", "_DIR")  # Those with these endings only say whic
 
 def of_start(config: WorkerConfig, info: PipelineInfo, files: ModelFiles, platform: Platform) -> object:
     """What holds for all measurements of one rank's start."""
-    configs = [files.root / "model_index.json", *files.root.glob("*/*config.json")]
+    configs = files.root.glob("*/*config.json")
     variables = {k: v for k, v in os.environ.items() if k.startswith(_VARIABLES) and not k.endswith(_PLACES)}
     return {
         "software": _software(),
@@ -49,6 +49,7 @@ def of_start(config: WorkerConfig, info: PipelineInfo, files: ModelFiles, platfo
         "device": platform.identity(),
         "spec": _of_spec(config),
         "pipeline": [info.adapter.name, dataclasses.replace(info.sampling, summary=None)],
+        "index": _without_provenance(info.adapter.index),
         # Those of the models count below, since their folders here may be unused.
         "configs": {str(p.relative_to(files.root)): _read(p) for p in configs if p.name != "config.json"},
         "components": [_of_component(component) for component in info.components],
