@@ -103,6 +103,26 @@ def test_a_model_is_recognised_under_its_modular_class(pipeline, dit, name):
     assert recognised((pipeline.__name__, dit)).name == name
 
 
+@pytest.mark.parametrize(
+    ("pipeline", "dit", "fields", "expected"),
+    [
+        (d.Flux3ModularPipeline, config(d.Flux3Transformer2DModel), {}, (50, 3.5)),
+        (d.Flux3DistilledModularPipeline, config(d.Flux3Transformer2DModel, flow_map=True), {}, (16, None)),
+        (d.AnimaModularPipeline, config(d.CosmosTransformer3DModel, num_attention_heads=16), {}, (50, 4)),
+        (d.ZImageModularPipeline, Z_IMAGE[1], TURBO_SHIFT, (8, 0)),
+        (d.ZImageModularPipeline, Z_IMAGE[1], {"scheduler": {"shift": 6.0}}, (50, 5)),
+        (d.QwenImage21ModularPipeline, config(d.QwenImage21Transformer2DModel), {}, (40, 1)),
+        (d.QwenImage21TurboModularPipeline, config(d.QwenImage21Transformer2DModel), {}, (8, None)),
+        (d.Krea2ModularPipeline, KREA[1], {}, (28, 4.5)),
+        (d.Ideogram4ModularPipeline, config(d.Ideogram4Transformer2DModel), {}, (48, None)),
+        (d.StableDiffusion3ModularPipeline, SD35[1], {}, (None, 4.5)),
+        (d.StableDiffusionXLModularPipeline, SDXL[1], {"uri": "hf://stabilityai/sdxl-turbo"}, (1, 0)),
+    ],
+)
+def test_a_modular_image_model_gets_its_published_steps_and_guidance(pipeline, dit, fields, expected):
+    assert sampled((pipeline.__name__, dit), **fields) == expected
+
+
 def test_wan_5b_gets_its_publishers_size_length_and_rate():
     settings = recognised(WAN_5B).settings
     assert (settings.size, settings.frames, settings.fps) == ("1280x704", 121, 24)

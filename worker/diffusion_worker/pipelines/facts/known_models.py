@@ -54,7 +54,12 @@ def _exactly(pattern: str) -> str:
 
 _FLUX = _heads(24) | {"num_layers": 19, "num_single_layers": 38, "in_channels": 64}
 _KLEIN = _heads({24, 32}) | {"num_layers": {5, 8}, "num_single_layers": {20, 24}}
+_FLUX3 = _heads(24) | {"num_layers": 5, "num_single_layers": 28}
+_Z_IMAGE = {"dim": 3840, "n_layers": 30}
 _QWEN = _heads(24) | {"num_layers": 60, "guidance_embeds": False}
+_QWEN21 = _heads(32) | {"num_layers": 32}
+_KREA = _heads(48) | {"num_layers": 28}
+_ERNIE = {"hidden_size": 4096, "num_layers": 36}
 _HIDREAM = _heads(20) | {"num_layers": 16, "num_single_layers": 32}
 _SD35_LARGE = _heads(38, 64) | {"num_layers": 38}
 _SDXL = {"block_out_channels": [320, 640, 1280], "cross_attention_dim": 2048}
@@ -62,6 +67,8 @@ _WAN_14B = _heads(40) | {"num_layers": 40}
 _WAN = "Wan(ImageToVideo)?Pipeline"
 _TRAILING = {"timestep_spacing": "trailing"}
 _EXAMPLE = "huggingface/diffusers src/diffusers/pipelines/"
+_MANUAL = "huggingface/diffusers docs/source/en/api/pipelines/"
+_BLOCKS = "huggingface/diffusers src/diffusers/modular_pipelines/"
 
 _IMAGE_MODELS = (
     KnownModel(
@@ -114,15 +121,38 @@ _IMAGE_MODELS = (
         _heads(48) | {"num_layers": 8, "num_single_layers": 48},
     ),
     KnownModel(
+        "FLUX.3 klein",
+        ModelSettings(steps=16),
+        f"{_MANUAL}flux3.md",
+        "Flux3Distilled",
+        _FLUX3,
+        distilled=True,
+    ),
+    KnownModel(
+        "FLUX.3 klein base",
+        ModelSettings(steps=50, guidance=3.5),
+        f"{_MANUAL}flux3.md",
+        "Flux3Pipeline",
+        _FLUX3,
+    ),
+    KnownModel(
         "Z-Image-Turbo",
         ModelSettings(steps=8, guidance=0.0),
         "Tongyi-MAI/Z-Image inference.py",
         "ZImage(?!Omni)",
-        {"dim": 3840, "n_layers": 30},
+        _Z_IMAGE,
         scheduler={"shift": 3.0},  # The undistilled Z-Image has 6.
         named=Name("z ?image turbo", "z_image_turbo"),
         unless_named="z ?image base",
         distilled=True,
+    ),
+    # The modular pipeline's own defaults are Turbo's.
+    KnownModel(
+        "Z-Image",
+        ModelSettings(steps=50, guidance=5.0),
+        f"{_EXAMPLE}z_image/pipeline_z_image.py",
+        "ZImagePipeline",
+        _Z_IMAGE,
     ),
     *(
         KnownModel(
@@ -159,24 +189,57 @@ _IMAGE_MODELS = (
         _QWEN,
     ),
     KnownModel(
+        "Qwen-Image 2.1 Turbo",
+        ModelSettings(steps=8),
+        f"{_BLOCKS}qwenimage21/before_denoise.py",
+        "QwenImage21Turbo",
+        _QWEN21,
+        distilled=True,
+    ),
+    KnownModel(
+        "Qwen-Image 2.1",
+        ModelSettings(steps=40, guidance=1.0),
+        f"{_MANUAL}qwenimage21.md",
+        "QwenImage21",
+        _QWEN21,
+    ),
+    KnownModel(
         "Krea 2 Turbo",
         ModelSettings(steps=8, guidance=0.0),
         "krea-ai/krea-2 README.md",
         "Krea2",
-        _heads(48) | {"num_layers": 28},
+        _KREA,
         index={"is_distilled": True},
         named=Name("krea 2 turbo", "krea2_turbo"),
         unless_named="krea 2 raw",
         distilled=True,
     ),
+    KnownModel("Krea 2", ModelSettings(steps=28, guidance=4.5), f"{_MANUAL}krea2.md", "Krea2", _KREA),
     KnownModel(
         "ERNIE-Image-Turbo",
         ModelSettings(steps=8, guidance=1.0),
         "baidu/ERNIE-Image README.md",
         "ErnieImage",
-        {"hidden_size": 4096, "num_layers": 36},
+        _ERNIE,
         named=Name("ernie image turbo", "ERNIE-Image-Turbo"),
         distilled=True,
+    ),
+    KnownModel(
+        "ERNIE-Image", ModelSettings(steps=50, guidance=4.0), f"{_MANUAL}ernie_image.md", "ErnieImage", _ERNIE
+    ),
+    KnownModel(
+        "Ideogram 4",
+        ModelSettings(steps=48),
+        f"{_MANUAL}ideogram4.md",
+        "Ideogram4",
+        _heads(18, 256) | {"num_layers": 34},
+    ),
+    KnownModel(
+        "Anima",
+        ModelSettings(steps=50, guidance=4.0),
+        f"{_BLOCKS}anima/modular_blocks_anima.py",
+        "AnimaPipeline",
+        _heads(16) | {"num_layers": 28},
     ),
     *(
         KnownModel(
