@@ -8,10 +8,10 @@ import numpy as np
 import torch
 
 from tests import zoo
-from tests.modular_zoo import images, sound, videos
+from tests.modular_zoo import h3_images, images, sound, videos
 from tests.modular_zoo.family import Family
 
-FAMILIES = images.FAMILIES | videos.FAMILIES | sound.FAMILIES
+FAMILIES = images.FAMILIES | h3_images.FAMILIES | videos.FAMILIES | sound.FAMILIES
 
 
 def make(family: Family):
@@ -20,7 +20,7 @@ def make(family: Family):
         pipeline.update_components(**family.build())
         return pipeline
 
-    return zoo.make(build)
+    return zoo.make(build, family.keep)
 
 
 def save(family: Family, folder):

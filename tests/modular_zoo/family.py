@@ -14,6 +14,7 @@ class Family:
     workflows: dict[str, dict]
     unserved: dict[str, str] = field(default_factory=dict)  # The cause, for each of its other workflows.
     output: str = "images"  # Or "videos".
+    keep: tuple[str, ...] = ()  # The models whose weights stay as `build` has set them.
     everyday: bool = False  # Whether `make test` serves it. The other families are exhaustive.
 
     @property

@@ -58,6 +58,13 @@ def qwen_text_sizes(layers=LAYERS):
     return decoder_sizes(layers) | ends | {"rope_parameters": rope}
 
 
+def qwen35_text_sizes():
+    """Three layers of linear attention, and one of full attention."""
+    linear = {"linear_num_key_heads": 2, "linear_num_value_heads": 2}
+    linear |= {"linear_key_head_dim": 8, "linear_value_head_dim": 8}
+    return qwen_text_sizes() | linear | {"partial_rotary_factor": 1.0}
+
+
 def qwen_vision_sizes():
     return {
         "depth": LAYERS,
