@@ -66,7 +66,7 @@ test-fast: setup
 
 generate: setup
 	$(BIN)/python -m dev.generate
-	$(BIN)/pytest -q tests/worker/rank/test_zoo.py -k streamed_family --write-model-table
+	$(BIN)/pytest -q tests/worker/rank/test_zoo.py tests/test_modular_zoo.py -k "streamed_family or manual" --write-model-table
 
 bench: setup
 	$(BIN)/python -m benchmarks.run

@@ -16,6 +16,9 @@ class Family:
     output: str = "images"  # Or "videos".
     keep: tuple[str, ...] = ()  # The models whose weights stay as `build` has set them.
     everyday: bool = False  # Whether `make test` serves it. The other families are exhaustive.
+    # For a workflow with arguments that are neither JSON nor images: the form's fields that stand for those.
+    # Bytes, or a list of them, are sent as files.
+    forms: dict[str, dict] = field(default_factory=dict)
 
     @property
     def arguments(self):

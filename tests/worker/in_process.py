@@ -20,6 +20,7 @@ class Served:
 
     def __init__(self, folder, rank_worker, fields):
         self.folder, self.made, self.fallbacks = folder, None, reasons(rank_worker)
+        self.report = rank_worker.report
         supervisor = warm_supervisor("toy", config_for(folder, **fields), rank_worker.capabilities, folder)
 
         async def run(params, *_):
@@ -33,6 +34,8 @@ class Served:
     def post(self, files, **fields):
         """`files` maps a field to the bytes of a file, or to a list of those."""
         fields = {"prompt": PROMPT, "seed": 7, "num_inference_steps": 2} | fields
+        if not files and self._route.endswith("edits"):
+            return self.http.post("/v1/images/generations", json=fields)
         data = {k: json.dumps(v) if isinstance(v, dict) else v for k, v in fields.items() if v is not None}
         parts = [
             (f"{field}[]" if isinstance(sent, list) else field, ("upload", one))
