@@ -34,6 +34,7 @@ ALWAYS = [
     "diffusers.models.model_loading_utils:_fetch_remapped_cls_from_config",
     "diffusers.models.modeling_utils:LegacyModelMixin",
     "diffusers.pipelines.pipeline_loading_utils:simple_get_class_obj",
+    "diffusers.models.attention_dispatch:_AttentionBackendRegistry._backends",
     "diffusers:DiffusionPipeline._get_signature_keys",
     "diffusers:DiffusionPipeline._optional_components",
     "diffusers:QwenImagePipeline._get_qwen_prompt_embeds",

@@ -5,6 +5,7 @@ from typing import Any
 
 from diffusion_api.reasons import Failure, Reason
 from diffusion_api.validation import suggest
+from diffusion_worker.acceleration import flex_attention
 from diffusion_worker.compat import diffusers_compat
 from diffusion_worker.platforms.base import Platform
 
@@ -33,6 +34,7 @@ def check_models(backend: str | None, dits: Mapping[str, Any]) -> None:
 
 
 def set_backend(backend: str | None, dits: Mapping[str, Any]) -> None:
+    flex_attention.install()  # Some models use that backend, whichever is set.
     for dit in dits.values():
         if backend and diffusers_compat.has_attention_backends(dit):
             dit.set_attention_backend(backend)

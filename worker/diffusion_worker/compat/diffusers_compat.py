@@ -116,6 +116,14 @@ def check_attention_requirements(backend: str) -> None:
     _check_attention_backend_requirements(AttentionBackendName(backend))
 
 
+def wrap_attention_backend(backend: str, wrapper: Callable[[Any], Any]) -> None:
+    """Replace the function of a backend, which diffusers calls with keyword arguments alone."""
+    from diffusers.models.attention_dispatch import AttentionBackendName, _AttentionBackendRegistry
+
+    functions, name = _AttentionBackendRegistry._backends, AttentionBackendName(backend)
+    functions[name] = wrapper(functions[name])
+
+
 def has_attention_backends(model: nn.Module) -> bool:
     """Whether `set_attention_backend` changes anything in this model."""
     processors = (getattr(module, "processor", None) for module in model.modules())
