@@ -98,7 +98,8 @@ def _known_models() -> Iterator[str]:
     for model in KNOWN_MODELS:
         values = model.settings
         guidance = " and ".join(f"{n:g}" for n in (values.guidance, values.guidance_2) if n is not None)
-        cells = (values.steps, guidance, values.size, values.frames, values.fps)
+        others = ", ".join(f"`{name}: {str(value).lower()}`" for name, value in values.arguments.items())
+        cells = (values.steps or others, guidance, values.size, values.frames, values.fps)
         source = " ".join(f"`{part}`" for part in model.source.split())
         yield f"| {' | '.join([model.name, _recognised_by(model), *(str(n or '') for n in cells), source])} |"
 

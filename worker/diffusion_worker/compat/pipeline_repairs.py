@@ -92,4 +92,17 @@ def _caption_cleaning(pipeline: Any, undo: ExitStack) -> None:
         wrap(pipeline, name, lambda clean: partial(in_pieces, clean), undo)
 
 
-_REPAIRS = (_clip_skip, _chroma_inpainting, _normalised_latents, _caption_cleaning)
+def _singular_block_noise(pipeline: Any, undo: ExitStack) -> None:
+    """Helios' stages factorise a matrix that its published gamma makes singular, so rounding may fail it."""
+    scheduler = getattr(pipeline, "scheduler", None)
+    if not type(pipeline).__name__.startswith("HeliosPyramid") or scheduler is None:
+        return
+    gamma, (_, rows, columns) = scheduler.config.gamma, pipeline.transformer.config.patch_size
+    identity = torch.eye(rows * columns, device=pipeline.transformer.device)
+    if torch.linalg.cholesky_ex(identity * (1 + gamma) - gamma).info:
+        name = diffusers_compat.CONFIG_ATTRIBUTE
+        undo.callback(vars(scheduler).__setitem__, name, vars(scheduler)[name])
+        scheduler.register_to_config(gamma=gamma - 1e-6)
+
+
+_REPAIRS = (_singular_block_noise, _clip_skip, _chroma_inpainting, _normalised_latents, _caption_cleaning)

@@ -50,6 +50,8 @@ def trial_arguments(
     if shape.size:
         wanted |= dict.fromkeys(RESIZING, False)
     wanted |= {name: shape.steps for name in declared if name.endswith("_num_inference_steps")}
+    for name in (name for name in declared if name.endswith("_num_inference_steps_list") and shape.steps):
+        wanted[name] = [shape.steps] * len(declared[name].default)  # One number for each stage.
     if "guidance_schedule" in declared and "guidance_schedule" not in params:
         wanted["guidance_scale"] = 2.0  # The default schedule suits only the default number of steps.
     wanted |= params

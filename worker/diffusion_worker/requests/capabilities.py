@@ -88,6 +88,8 @@ class ModelSettings:
     size: str | None = None
     frames: int | None = None
     fps: int | None = None
+    # Any other arguments, by the pipeline's own names.
+    arguments: Mapping[str, Any] = field(default_factory=dict, hash=False)
 
 
 @dataclass(frozen=True)

@@ -92,7 +92,7 @@ def _of_model(serving: Serving, capabilities: PipelineCapabilities, declared: Pa
     """The values of the model's row that this deployment can use. The others are left to the pipeline."""
     known, given, limits = capabilities.known, serving.defaults, serving.limits
     row = known.settings if known else ModelSettings()
-    arguments: dict[str, Any] = {}
+    arguments: dict[str, Any] = dict(row.arguments)
     if row.steps and passes(check_limit, "steps", row.steps, limits.max_steps):
         arguments["num_inference_steps"] = row.steps
     if row.frames and passes(check_frames, row.frames, limits, capabilities):

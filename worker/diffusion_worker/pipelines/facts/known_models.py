@@ -65,6 +65,8 @@ _SD35_LARGE = _heads(38, 64) | {"num_layers": 38}
 _SDXL = {"block_out_channels": [320, 640, 1280], "cross_attention_dim": 2048}
 _WAN_14B = _heads(40) | {"num_layers": 40}
 _WAN = "Wan(ImageToVideo)?Pipeline"
+_WAN_ANIMATE_2 = {"dim": 5120, "num_layers": 40}
+_COSMOS_3 = {"head_dim": 128, "num_key_value_heads": 8, "latent_channel": 48}
 _TRAILING = {"timestep_spacing": "trailing"}
 _EXAMPLE = "huggingface/diffusers src/diffusers/pipelines/"
 _MANUAL = "huggingface/diffusers docs/source/en/api/pipelines/"
@@ -241,6 +243,22 @@ _IMAGE_MODELS = (
         "AnimaPipeline",
         _heads(16) | {"num_layers": 28},
     ),
+    KnownModel(
+        "MiniMax-H3-Image",
+        ModelSettings(steps=6, size="2048x2048"),
+        f"{_MANUAL}minimax_h3_image.md",
+        "MiniMaxH3Image",
+        _heads(56) | {"num_layers": 50},
+        distilled=True,
+    ),
+    KnownModel(
+        "P-H3-Image",
+        ModelSettings(steps=8, size="2912x2912"),
+        f"{_MANUAL}p_h3_image.md",
+        "PH3Image",
+        _heads(56) | {"num_layers": 50},
+        distilled=True,
+    ),
     *(
         KnownModel(
             f"HiDream-I1 {form}",
@@ -342,12 +360,64 @@ _VIDEO_MODELS = (
         _WAN_14B | {"in_channels": 36, "image_dim": 1280, "pos_embed_seq_len": None},
     ),
     KnownModel(
+        "Wan-Animate-2, distilled",
+        ModelSettings(steps=10, guidance=1.0, fps=24),
+        f"{_MANUAL}wan_animate_2.md",
+        "WanAnimate2Distilled",
+        _WAN_ANIMATE_2,
+        distilled=True,
+    ),
+    KnownModel(
+        "Wan-Animate-2 14B",
+        ModelSettings(steps=40, guidance=3.0, fps=24),
+        f"{_MANUAL}wan_animate_2.md",
+        "WanAnimate2",
+        _WAN_ANIMATE_2,
+    ),
+    KnownModel(
+        "PAN2",
+        ModelSettings(steps=50, size="1248x704", frames=313, fps=24),
+        f"{_BLOCKS}pan2/modular_blocks_pan2.py",
+        "PAN2",
+        _heads(32) | {"num_layers": 44},
+    ),
+    # The pipeline's own defaults are those of a model that is not distilled.
+    KnownModel(
+        "Helios-Distilled",
+        ModelSettings(
+            guidance=1.0,
+            fps=24,
+            arguments={"pyramid_num_inference_steps_list": [2, 2, 2], "is_amplify_first_chunk": True},
+        ),
+        f"{_MANUAL}helios.md",
+        "HeliosPyramid",
+        _WAN_14B,
+        index={"is_distilled": True},
+        distilled=True,
+    ),
+    KnownModel(
+        "Cosmos 3",
+        ModelSettings(steps=35, guidance=6.0, size="1280x720", frames=189, fps=24),
+        f"{_EXAMPLE}cosmos/pipeline_cosmos3_omni.py",
+        "Cosmos3Omni",
+        _COSMOS_3,
+    ),
+    KnownModel(
+        "Cosmos 3, distilled",
+        ModelSettings(size="1280x720", frames=189, fps=24),
+        f"{_BLOCKS}cosmos/encoders.py",
+        "Cosmos3Distilled",
+        _COSMOS_3,
+        distilled=True,
+    ),
+    KnownModel(
         "CogVideoX 1.5", ModelSettings(fps=16), "THUDM/CogVideo README.md", "CogVideoX", {"patch_size_t": 2}
     ),
 )
 
 # Of these families only the frame rate is known, or the pipeline's own defaults are right in all else.
 _FRAME_RATES = (
+    ("Wan-Animate-2", 24, f"{_MANUAL}wan_animate_2.md", "WanAnimate2"),
     ("Wan 2.2 Animate", 30, "Wan-Video/Wan2.2 wan/configs/wan_animate_14B.py", "WanAnimate"),
     ("Wan", 16, "Wan-Video/Wan2.1 wan/configs/shared_config.py", "Wan"),
     ("HunyuanVideo 1.5", 24, "Tencent-Hunyuan/HunyuanVideo-1.5 generate.py", "HunyuanVideo15"),

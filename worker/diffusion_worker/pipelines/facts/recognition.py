@@ -29,6 +29,7 @@ _NO_NAME = re.compile(r"(transformer|unet)(_\d)?|(diffusion_pytorch_)?model(\.\w
 _STANDARD_FORMS: Mapping[str, tuple[str, Config]] = {
     "Flux2KleinModularPipeline": ("Flux2KleinPipeline", {"is_distilled": True}),
     "Flux2KleinBaseModularPipeline": ("Flux2KleinPipeline", {"is_distilled": False}),
+    "HeliosPyramidDistilledModularPipeline": ("HeliosPyramidPipeline", {"is_distilled": True}),
     "Krea2TurboModularPipeline": ("Krea2Pipeline", {"is_distilled": True}),
     "WanImage2VideoModularPipeline": ("WanImageToVideoPipeline", {}),
     "Wan22ModularPipeline": ("WanPipeline", {"boundary_ratio": 0.875}),
