@@ -89,6 +89,16 @@ spec:
                     pattern: ^[A-Z][A-Za-z0-9_]*$
                     type: string
                     description: A pipeline class of diffusers, in place of the one in model_index.json.
+                  workflows:
+                    description: 'For a modular pipeline: which of its workflows to offer, and which of its opt-in
+                      flags, such as use_pe. Only their components are loaded. Absent: all that it has components
+                      for.'
+                    items:
+                      maxLength: 63
+                      pattern: ^[A-Za-z0-9_]+$
+                      type: string
+                    maxItems: 64
+                    type: array
                   scheduler:
                     properties:
                       className:

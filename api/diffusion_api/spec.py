@@ -132,6 +132,12 @@ class Model(Section):
     pipeline_class: ClassName | None = Field(
         None, description="A pipeline class of diffusers, in place of the one in model_index.json."
     )
+    workflows: list[ComponentName] = Field(
+        [],
+        max_length=64,
+        description="For a modular pipeline: which of its workflows to offer, and which of its opt-in flags, "
+        "such as use_pe. Only their components are loaded. Absent: all that it has components for.",
+    )
     scheduler: Scheduler | None = Field(None, description="Another scheduler, or other settings for it.")
     dtype: Dtype = Field(
         "auto",

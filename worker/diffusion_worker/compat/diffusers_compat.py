@@ -64,6 +64,26 @@ def float32_modules(model: Any) -> set[str]:
     return {listed} if isinstance(listed, str) else set(listed)
 
 
+# Modular pipelines
+
+
+def declared_workflows(blocks: Any) -> Mapping[str, Any]:
+    """For each workflow, the inputs that select it: one dict, or a tuple of alternatives."""
+    return blocks._workflow_map or {}
+
+
+def live_blocks(pipeline: Any) -> Any:
+    """The blocks that the pipeline runs. Its `blocks` is a copy of them."""
+    return pipeline._blocks
+
+
+def modular_class_name(model_name: str | None, index: Mapping[str, Any]) -> str | None:
+    """The pipeline class that diffusers gives the blocks of this model."""
+    from diffusers.modular_pipelines.modular_pipeline import MODULAR_PIPELINE_MAPPING
+
+    return MODULAR_PIPELINE_MAPPING[model_name](index) if model_name in MODULAR_PIPELINE_MAPPING else None
+
+
 # Single files
 
 

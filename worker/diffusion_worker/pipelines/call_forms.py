@@ -5,6 +5,7 @@ its task. Further inputs have the pipeline's own names. A form may also call a t
 such as the one for Img2Img, that shares the loaded pipeline's components.
 """
 
+import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
@@ -27,6 +28,7 @@ class CallForm:
     optional: tuple[Input, ...] = ()
     needs_negative: bool = False  # The pipeline fails on its default negative_prompt, so it gets "".
     chunks_prompts: bool = False  # A long prompt is encoded in chunks: see `prompts/long_prompts.py`.
+    workflow: str | None = None  # Set if the pipeline itself declares that it takes such a call.
 
     @property
     def task(self) -> Task:
@@ -71,6 +73,8 @@ class CallForm:
     def with_own_inputs(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         """A request's arguments, with its images and videos in the form that the pipeline takes them."""
         own, size = dict(arguments), None
+        tuples = (name for name in own if name in self.declared and self.declared[name].is_tuple)
+        own |= {name: tuple(own[name]) for name in tuples if isinstance(own[name], list)}
         if "num_frames" not in self.declared:
             own.pop("num_frames", None)
         if "width" in own and "width" not in self.declared:  # Such a pipeline goes by the size of its image.
@@ -85,6 +89,12 @@ class CallForm:
         if self.needs_negative:
             own.setdefault("negative_prompt", "")
         return own
+
+
+def unknown_schedules(pipeline: Any) -> set[str]:
+    """The kinds of custom schedule that the pipeline's scheduler does not take."""
+    method = getattr(getattr(pipeline, "scheduler", None), "set_timesteps", None)
+    return {"sigmas", "timesteps"} - inspect.signature(method).parameters.keys() if method else set()
 
 
 def _takes_alpha(pipeline: Any) -> bool:

@@ -18,6 +18,7 @@ from diffusion_worker.request_error import RequestError
 
 log = logging.getLogger(__name__)
 VIDEO_FIELDS = ("frames", "video", "videos")
+SOUND_FIELDS = ("audio", "sound")
 _OVERSHOOT = 0.1  # Resampling can leave values a little below 0 or above 1.
 _STRIP_ROWS = 64  # Pixels become bytes in strips that fit the CPU's cache, so that no float is copied to RAM.
 

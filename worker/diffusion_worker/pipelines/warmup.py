@@ -262,7 +262,7 @@ class WarmUp:
 
     def _further_forms(self, first: CallForm, candidates: list[CallForm], video: bool) -> Iterator[CallForm]:
         """The call forms for other tasks than the first's: the pipeline's own, then task pipelines'."""
-        yield from (form for form in candidates if set(form.inputs) > set(first.inputs))
+        yield from (form for form in candidates if form.workflow or set(form.inputs) > set(first.inputs))
         if video:  # Some start from either an image or a video.
             yield from (form for form in candidates if form.inputs and form.task == "generate")
         if not first.inputs:

@@ -36,6 +36,8 @@ class Parameter:
     choices: int | None = None  # If set, it indexes a table of this length. On a GPU, a wrong index is fatal.
     is_tuple: bool = False  # The pipeline takes a tuple where a request has a list.
     length: int | None = None  # The number of items, if the tuple's type gives one.
+    off_up_to: float = 1  # As a guidance scale, it gives no guidance at this value or below.
+    refusal: str | None = None  # Why this deployment cannot turn such a flag on.
     # `pipelines/argument_names.py` fills in the rest.
     role: Role | None = None
     extra_kinds: frozenset[str] = frozenset()  # Those of `kinds` that extra_params may give it.

@@ -30,6 +30,8 @@ def check_extra_param(name: str, value: Any, declared: Parameters, limits: Limit
         raise refuse(
             param, f"cannot be set. {suggest(name, allowed) if allowed else 'This pipeline has none.'}"
         )
+    if value and (why := declared[name].refusal):
+        raise refuse(param, why)
     return _checked(param, value, declared[name], limits)
 
 

@@ -189,8 +189,9 @@ def _unused_guidance(asked: Fields, arguments: Mapping[str, Any]) -> Iterator[tu
     """The fields that the guidance of `arguments` leaves unused, each with why and its neutral value."""
     task, second_scale = asked.task, asked.body.guidance_scale_2 or 0
     scale_name = "true_cfg_scale" if "true_cfg_scale" in task.parameters else "guidance_scale"
-    if isinstance(scale := task.effective(arguments, scale_name), int | float) and scale <= 1:
-        reason = f"has no effect on this model unless {scale_name} is above 1."
+    scale = task.effective(arguments, scale_name)
+    if isinstance(scale, int | float) and scale <= (off := task.parameters[scale_name].off_up_to):
+        reason = f"has no effect on this model unless {scale_name} is above {off:g}."
         if asked.arguments.get("negative_prompt"):
             yield "negative_prompt", reason, ""
         if second_scale > 1 and not why_ignored("guidance_scale_2", second_scale, task):

@@ -11,10 +11,9 @@ import torch
 
 from diffusion_worker.hooks import Method, wrap
 from diffusion_worker.pipelines.adapter import CallObserver
-from diffusion_worker.pipelines.outputs import Output
+from diffusion_worker.pipelines.outputs import SOUND_FIELDS, Output
 from diffusion_worker.request_error import RequestError
 
-_SOUND_FIELDS = ("audio", "sound")
 # A safety checker sets one of these for each image that it has replaced with a black one.
 _WITHHELD_FIELDS = ("nsfw_content_detected", "nsfw_detected", "watermark_detected")
 
@@ -45,7 +44,7 @@ def call(
         result[0],
         field=next(iter(result)) if isinstance(result, Mapping) else None,
         prepared=prepared,
-        sound=next((s for name in _SOUND_FIELDS if (s := getattr(result, name, None)) is not None), None),
+        sound=next((s for name in SOUND_FIELDS if (s := getattr(result, name, None)) is not None), None),
         withheld=any(np.any(getattr(result, name, None)) for name in _WITHHELD_FIELDS),
     )
 

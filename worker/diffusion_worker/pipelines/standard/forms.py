@@ -11,7 +11,7 @@ import diffusers
 from diffusion_api.reasons import describe
 from diffusion_worker.compat import diffusers_compat
 from diffusion_worker.pipelines import media_inputs
-from diffusion_worker.pipelines.call_forms import CallForm
+from diffusion_worker.pipelines.call_forms import CallForm, unknown_schedules
 from diffusion_worker.pipelines.media_inputs import Input
 from diffusion_worker.pipelines.standard import prompt_encoding, signature
 from diffusion_worker.requests.capabilities import Parameter
@@ -41,10 +41,7 @@ def task_pipeline_forms(pipeline: Any, video: bool) -> Iterator[CallForm]:
 def translate(form: CallForm, arguments: Mapping[str, Any]) -> dict[str, Any]:
     """A request's arguments, with the names and types that the form's pipeline takes."""
     declared, aliases = form.declared, signature.aliased_names(type(form.pipeline))
-    own = {aliases.get(name, name): value for name, value in arguments.items()}
-    tuples = (name for name in own if name in declared and declared[name].is_tuple)
-    own |= {name: tuple(own[name]) for name in tuples if isinstance(own[name], list)}
-    own = form.with_own_inputs(own)
+    own = form.with_own_inputs({aliases.get(name, name): value for name, value in arguments.items()})
     if count := _control_models(form.pipeline):
         for name in (name for name in declared if name.endswith("conditioning_scale")):
             scale = own.get(name, declared[name].default)
@@ -67,9 +64,8 @@ def _usable_parameters(pipeline: Any) -> dict[str, Parameter]:
     declared = signature.parameters(type(pipeline))
     if "boundary_ratio" in pipeline.config and pipeline.config["boundary_ratio"] is None:
         declared.pop("guidance_scale_2", None)
-    passes_them_on = "retrieve_timesteps" in inspect.unwrap(type(pipeline).__call__).__code__.co_names
-    if passes_them_on and (method := getattr(getattr(pipeline, "scheduler", None), "set_timesteps", None)):
-        for name in {"sigmas", "timesteps"} - inspect.signature(method).parameters.keys():
+    if "retrieve_timesteps" in inspect.unwrap(type(pipeline).__call__).__code__.co_names:
+        for name in unknown_schedules(pipeline):
             declared.pop(name, None)
     if "control_mode" in declared and (modes := _control_modes(pipeline)):
         declared["control_mode"] = replace(declared["control_mode"], required=True, choices=modes)

@@ -5,38 +5,19 @@ import dis
 import inspect
 import re
 import typing
-from collections.abc import Iterable, Iterator, Mapping
-from enum import Enum
+from collections.abc import Mapping
 from functools import cache
-from types import UnionType
 from typing import Any
 
-import torch
 from diffusers.utils import BaseOutput
 
 from diffusion_api.reasons import Failure, Reason
-from diffusion_api.record import clip
-from diffusion_api.validation import suggest
 from diffusion_worker.compat import diffusers_compat
+from diffusion_worker.pipelines import annotations
 from diffusion_worker.pipelines.adapter import ExpectedComponent
 from diffusion_worker.pipelines.media_inputs import MediaInput
-from diffusion_worker.requests.capabilities import ALIASES, MediaKind, Parameter
-from diffusion_worker.weights import libraries
+from diffusion_worker.requests.capabilities import ALIASES, Parameter
 
-_PLAIN = (bool, int, float, str)
-_MEDIA_NAME = re.compile("(^|_)(image|video|mask|frames)s?($|_)")
-# These names mention an image, but they hold something computed from one, or need an IP-Adapter, which is
-# never loaded.
-_NOT_MEDIA = re.compile("embed|latent|attention|ip_adapter|_ids$|_grid|_scale$|_tiles$|_keep$")
-# These arguments take a list of images for one output: references, or one control image for each mode. Others
-# with a singular name would take it as a batch, or read only its first item. No signature tells them apart.
-_TAKE_SEVERAL = re.compile(
-    "(Flux2(Klein(KV)?)?|QwenImageEditPlus|QwenImage21|GlmImage|BriaFibo(Edit|2)|ZImageOmni)Pipeline.image"
-    "|.*ControlNetUnion.*Pipeline.control_image"
-)
-# A pipeline with one of these continues its `video`, or places it within a longer one.
-_CONTINUING = {"image", "video_latents", "overlap_history"}
-_SET_BY_THE_WORKER = re.compile("generator|output_type|return_dict|callback.*")
 # The spec and the worker count on these, even where a pipeline never reads one.
 _ALWAYS_TAKEN = re.compile("prompt|width|height|num_frames|num_inference_steps|guidance_scale|strength")
 _OTHER_PRODUCTS = {
@@ -51,18 +32,12 @@ def components(pipeline_class: type) -> dict[str, ExpectedComponent]:
     taken = diffusers_compat.init_arguments(pipeline_class)
     return {
         name: ExpectedComponent(
-            name not in taken.optional_components, tuple(dict.fromkeys(_model_classes(declared.annotation)))
+            name not in taken.optional_components,
+            tuple(dict.fromkeys(annotations.model_classes(declared.annotation))),
         )
         for name, declared in inspect.signature(pipeline_class).parameters.items()
         if name in taken.components
     }
-
-
-def _model_classes(annotation: object) -> Iterator[type]:
-    if isinstance(annotation, type) and libraries.library_of(annotation):
-        yield annotation
-    for inner in typing.get_args(annotation):
-        yield from _model_classes(inner)
 
 
 @cache
@@ -83,27 +58,11 @@ def parameters(pipeline_class: type) -> dict[str, Parameter]:
 
     An option that the pipeline declares and never reads is left out.
     """
-    arguments = {}
-    for name, declared in _declared(pipeline_class).items():
-        if name in _unread(pipeline_class):
-            continue
-        default = declared.default if type(declared.default) in _PLAIN else None
-        kinds = frozenset(_kinds(declared.annotation) or _kinds(type(default)))
-        # A bare `list` annotation names no item type, so take it from the default's items.
-        if declared.annotation is list and isinstance(declared.default, list):
-            kinds = frozenset(
-                f"list[{type(n).__name__}]" for n in declared.default if type(n) in (int, float)
-            )
-        fields = {}
-        if condition_class := _condition_class(declared.annotation):
-            kinds, fields = frozenset({"list[object]"}), _plain_fields(condition_class)
-        elif isinstance(declared.default, dict):
-            fields = {key: Parameter(frozenset(_kinds(type(n)))) for key, n in declared.default.items()}
-        required = declared.default is declared.empty
-        arguments[ALIASES.get(name, name)] = Parameter(
-            kinds, default, required, fields, None, *_as_tuple(declared.annotation)
-        )
-    return arguments
+    return {
+        ALIASES.get(name, name): annotations.parameter(declared)
+        for name, declared in _declared(pipeline_class).items()
+        if name not in _unread(pipeline_class)
+    }
 
 
 @cache
@@ -117,28 +76,8 @@ def _unread(pipeline_class: Any) -> frozenset[str]:
         name
         for name, declared in _declared(pipeline_class).items()
         if name in code.co_varnames and name not in read and not _ALWAYS_TAKEN.fullmatch(name)
-        if _kinds(declared.annotation) and declared.default is not declared.empty
+        if annotations.kinds_of(declared.annotation) and declared.default is not declared.empty
     )
-
-
-def _as_tuple(annotation: object) -> tuple[bool, int | None]:
-    """Whether an annotation takes a tuple and no list, and the number of items if it gives one."""
-    members = {typing.get_origin(member): typing.get_args(member) for member in _members(annotation)}
-    if tuple not in members or list in members:
-        return False, None
-    items = members[tuple]  # diffusers also writes tuple[int] for any number of them.
-    return True, len(items) if len(items) > 1 and ... not in items else None
-
-
-def _condition_class(annotation: object) -> Any:
-    """The dataclass in an annotation that holds images with their settings, such as LTXVideoCondition."""
-    classes = (member for member in _members(annotation) if dataclasses.is_dataclass(member))
-    return next((c for c in classes if {"frames", "image"} & set(typing.get_type_hints(c))), None)
-
-
-def _plain_fields(condition_class: Any) -> dict[str, Parameter]:
-    kinds = {name: _kinds(hint) for name, hint in typing.get_type_hints(condition_class).items()}
-    return {name: Parameter(frozenset(plain)) for name, plain in kinds.items() if plain}
 
 
 def aliased_names(pipeline_class: type) -> dict[str, str]:
@@ -148,45 +87,10 @@ def aliased_names(pipeline_class: type) -> dict[str, str]:
 
 def media_inputs(pipeline_class: type) -> list[MediaInput]:
     return [
-        _media_input(pipeline_class, declared)
+        annotations.media_input(pipeline_class, declared, _declared(pipeline_class).keys())
         for declared in _declared(pipeline_class).values()
-        if _takes_media(declared)
+        if annotations.takes_media(declared)
     ]
-
-
-def _takes_media(declared: inspect.Parameter) -> bool:
-    if declared.name == "prompt" or _NOT_MEDIA.search(declared.name):
-        return False
-    named = (
-        _MEDIA_NAME.search(declared.name)
-        and not _kinds(declared.annotation)
-        and declared.default in (None, declared.empty)
-    )
-    return bool(named or "PIL" in str(declared.annotation) or _condition_class(declared.annotation))
-
-
-def _media_input(pipeline_class: type, declared: inspect.Parameter) -> MediaInput:
-    name, others = declared.name, _declared(pipeline_class).keys()
-    members = [member for member in _members(declared.annotation) if member is not type(None)]
-    is_list = [typing.get_origin(member) is list for member in members]
-    condition_class = _condition_class(declared.annotation)
-    is_video = re.search("video|frames|^controls$", name) or (name == "mask" and "video" in others)
-    kind: MediaKind = "condition" if condition_class else "video" if is_video else "image"
-    listed = any(_TAKE_SEVERAL.fullmatch(f"{base.__name__}.{name}") for base in pipeline_class.__mro__)
-    several = bool(condition_class) or name.endswith("images") or listed
-    partial = (name == "video" and others & _CONTINUING) or "controlnet_frame_indices" in others
-    return MediaInput(
-        name=name,
-        kind=kind,
-        is_mask="mask" in name,
-        required=declared.default is declared.empty,
-        # Beside frame_index, a list of frames would be read as that many videos.
-        list_only="frame_index" in others if kind == "video" else several or all(is_list),
-        several=several,
-        aligned=kind == "video" and not partial,
-        tensor_only=members == [torch.FloatTensor] and "num_frames" in others,
-        condition_class=condition_class,
-    )
 
 
 def output_field(pipeline_class: Any) -> str | None:
@@ -228,16 +132,8 @@ def check_servable(pipeline_class: Any) -> None:
 
 
 def check_warm_up_params(pipeline_class: type, params: Mapping[str, Any]) -> None:
-    media = {media.name for media in media_inputs(pipeline_class)}
     names = [*_declared(pipeline_class), *aliased_names(pipeline_class)]
-    allowed = [name for name in names if name not in media and not _SET_BY_THE_WORKER.fullmatch(name)]
-    for name in (name for name in params if name not in allowed):
-        why = (
-            "is set by the worker. Remove it."
-            if name in names
-            else f"is no argument of {pipeline_class.__name__}. {suggest(name, allowed)}"
-        )
-        raise Failure(Reason.INVALID_DEFAULT, f"serving.warmup.params.{clip(name, 64)} {why}")
+    annotations.check_warm_up_params(pipeline_class.__name__, names, media_inputs(pipeline_class), params)
 
 
 def _evaluate(annotation: str, pipeline_class: Any) -> object:
@@ -246,24 +142,3 @@ def _evaluate(annotation: str, pipeline_class: Any) -> object:
         return typing.get_type_hints(holder, inspect.unwrap(pipeline_class.__call__).__globals__)["value"]
     except (NameError, TypeError):
         return annotation
-
-
-def _members(annotation: object) -> tuple[object, ...]:
-    is_union = typing.get_origin(annotation) in (typing.Union, UnionType)
-    return typing.get_args(annotation) if is_union else (annotation,)
-
-
-def _kinds(annotation: object) -> set[str]:
-    """The names of the plain types that an annotation allows, such as "int" or "list[float]"."""
-    origin, members = typing.get_origin(annotation), typing.get_args(annotation)
-    if origin in (typing.Union, UnionType):
-        return {kind for member in members for kind in _kinds(member)}
-    if origin is typing.Literal:
-        return {kind for member in members for kind in _kinds(type(member))}
-    if origin in (list, tuple, Iterable) and members:
-        return {f"list[{kind}]" for kind in _kinds(members[0]) & {"int", "float", "str", "object"}}
-    if dict in (origin, annotation):
-        return {"object"}
-    if isinstance(annotation, type) and issubclass(annotation, Enum) and issubclass(annotation, str):
-        return {"str"}
-    return {kind.__name__ for kind in _PLAIN if annotation is kind}

@@ -1,0 +1,41 @@
+"""What the blocks of modular pipelines do not declare, and only their code shows."""
+
+from collections.abc import Mapping
+from typing import Any
+
+# Blocks list these components like any other, and do without them. The key is the blocks' `model_name`.
+OPTIONAL_COMPONENTS: Mapping[str, frozenset[str]] = {
+    "stable-diffusion-3": frozenset({"text_encoder_3", "tokenizer_3"}),
+    "stable-diffusion-xl": frozenset({"text_encoder", "tokenizer"}),  # A refiner has only the second pair.
+    "ltx2": frozenset({"duration_head"}),
+    "ltx2.5": frozenset({"duration_head"}),
+}
+# The arguments that stand in for an optional component that is absent. They are the standard pipeline's.
+WITHOUT_COMPONENT: Mapping[str, Mapping[str, Any]] = {"duration_head": {"num_frames": 121}}
+# A block uses these components only if the flag is set, and no conditional block shows that.
+FLAGGED_COMPONENTS: Mapping[str, frozenset[str]] = {"prompt_upsampling": frozenset({"prompt_enhancer_head"})}
+# A pipeline with this setting refuses every call unless it has a safety checker.
+SAFETY_SETTING = "enable_safety_checker"
+# The inpainting blocks of these models return nothing but PIL images.
+INPAINTS_TO_PIL = ("qwenimage", "qwenimage-edit")
+
+# The types of inputs that some blocks declare with none, or as a bare list or tuple.
+INPUT_TYPES: Mapping[str, Any] = {
+    **dict.fromkeys(("prompt", "prompt_2", "prompt_3"), str),
+    **dict.fromkeys(("negative_prompt", "negative_prompt_2", "negative_prompt_3"), str),
+    **dict.fromkeys(("width", "height", "num_frames", "clip_skip", "control_mode"), int),
+    **dict.fromkeys(("denoising_start", "denoising_end", "decode_noise_scale"), float),
+    **dict.fromkeys(("original_size", "target_size", "crops_coords_top_left"), tuple[int, int]),
+    **dict.fromkeys(("negative_original_size", "negative_target_size"), tuple[int, int]),
+    **dict.fromkeys(("guidance_interval", "control_guidance_interval"), tuple[float, float]),
+    "negative_crops_coords_top_left": tuple[int, int],
+    "padding_mask_crop": int,
+    "sigmas": list[float],
+    "guidance_schedule": list[float],
+    "scale_factor": tuple[float, float, float],
+}
+# Blocks take these from one another, or from a program that runs them one at a time.
+INTERNAL_INPUTS = (
+    "batch_size|dtype|chunk_id|previous_output|output_chunks|control_videos|preprocess_kwargs"
+    "|(resized|processed)_.*|.*latents|.*_embeds.*|.*attention_kwargs"
+)

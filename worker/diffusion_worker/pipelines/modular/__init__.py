@@ -1,0 +1,13 @@
+"""The adapter for diffusers' modular pipelines, which are the subclasses of `ModularPipeline`.
+
+Such a pipeline is a tree of *blocks*, and each declares its components, inputs and outputs. A conditional
+block chooses a branch by which *triggers* a call gives. A *workflow* is a named set of triggers, and so one
+path through the tree. A *flag* is a trigger that is true or false. A *guider* is a component that holds the
+guidance scale.
+
+- `blocks.py` finds the classes that an index names, and `workflows.py` decides what is offered.
+- `inputs.py` and `guiders.py` say what a request may set, and `forms.py` makes call forms of that.
+- `building.py` builds the pipeline, `calling.py` runs it, and `prompt_encoding.py` caches its prompts.
+
+Only `pipelines/registry.py` imports this package.
+"""

@@ -1,0 +1,77 @@
+"""Implements `PipelineAdapter` for a subclass of `ModularPipeline`."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from functools import cached_property
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+from diffusion_api.reasons import Failure, Reason
+from diffusion_api.spec import Cache, Model
+from diffusion_worker.pipelines import annotations
+from diffusion_worker.pipelines.adapter import CallObserver, ExpectedComponent, PipelineAdapter
+from diffusion_worker.pipelines.call_forms import CallForm
+from diffusion_worker.pipelines.facts.sampling import Sampling
+from diffusion_worker.pipelines.modular import building, calling, forms, guiders, inputs, prompt_encoding
+from diffusion_worker.pipelines.modular.workflows import offer
+from diffusion_worker.pipelines.outputs import Output
+from diffusion_worker.pipelines.prompts.prompt_cache import PromptCache
+from diffusion_worker.pipelines.prompts.prompt_truncation import PromptTruncation
+from diffusion_worker.requests.capabilities import Parameter
+from diffusion_worker.sources.pipeline_layout import PipelineLayout
+
+
+class ModularAdapter(PipelineAdapter):
+    """The workflows that the spec offers of a pipeline. Only `build` reads any file."""
+
+    def __init__(self, layout: PipelineLayout, model: Model) -> None:
+        named = (name for name, entry in layout.index.items() if isinstance(entry, list) and all(entry))
+        self._offer = offer(layout.index, model.pipeline_class, model.workflows, {*named, *layout.replaced})
+        self._layout, self.name, self.index = layout, self._offer.pipeline_class.__name__, layout.index
+
+    @property
+    def components(self) -> Mapping[str, ExpectedComponent]:
+        return self._offer.components
+
+    @cached_property
+    def parameters(self) -> Mapping[str, Parameter]:
+        return forms.parameters(self._offer, self._offer.workflows, guiders.of_blocks(self._offer.blocks))
+
+    @property
+    def makes(self) -> Literal["images", "video"]:
+        return self._offer.makes
+
+    def check_servable(self) -> None:
+        """There is no offer for a pipeline that cannot be served."""
+
+    def check_warm_up_params(self, params: Mapping[str, Any]) -> None:
+        kind, workflows = self._offer.pipeline_class, self._offer.workflows
+        media = [each for workflow in workflows for each in inputs.media_inputs(kind, workflow.declared)]
+        annotations.check_warm_up_params(self.name, [*self.parameters, "generator"], media, params)
+
+    def prompt_cache_fallbacks(self, cache: Cache) -> Iterator[Failure]:
+        if cache.prompt_embeddings and not any(prompt_encoding.encoding_steps(self._offer.blocks)):
+            message = f"cache.promptEmbeddings: no block of {self.name} only encodes the prompt."
+            yield Failure(Reason.CACHE_UNSUPPORTED, message)
+
+    def build(self, models: Mapping[str, nn.Module], sampling: Sampling) -> Any:
+        pipeline = building.build(self._offer, self._layout, models)
+        calling.count_steps(pipeline)
+        return pipeline
+
+    def call_forms(self, pipeline: Any) -> list[CallForm]:
+        return forms.forms_of(self._offer, pipeline)
+
+    def prepare_to_serve(
+        self, pipeline: Any, truncation: PromptTruncation, prompts: PromptCache | None, undo: ExitStack
+    ) -> None:
+        if prompts:
+            prompt_encoding.cache_encoding(pipeline, prompts, undo)
+
+    def call(
+        self, form: CallForm, arguments: Mapping[str, Any], generator: torch.Generator, observer: CallObserver
+    ) -> Output:
+        own = forms.translate(self._offer, form, arguments)
+        return calling.call(self._offer, form.pipeline, own, generator, observer)

@@ -1,0 +1,127 @@
+"""The call forms of a modular pipeline's workflows, and the names and types of a call's arguments."""
+
+import inspect
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from diffusion_worker.pipelines import annotations, call_forms, media_inputs
+from diffusion_worker.pipelines.call_forms import CallForm
+from diffusion_worker.pipelines.facts import modular_blocks
+from diffusion_worker.pipelines.media_inputs import UPLOADS, Input
+from diffusion_worker.pipelines.modular import guiders, inputs
+from diffusion_worker.pipelines.modular.guiders import Guider
+from diffusion_worker.pipelines.modular.workflows import Offer, Workflow
+from diffusion_worker.request_error import refuse
+from diffusion_worker.requests.capabilities import Parameter
+
+_FLAG = Parameter(frozenset({"bool"}), False)
+
+
+def parameters(offer: Offer, workflows: Sequence[Workflow], own: Iterable[Guider]) -> dict[str, Parameter]:
+    """The arguments that any of these workflows takes. The first one's defaults win."""
+    declared: dict[str, inspect.Parameter] = {}
+    for workflow in workflows:
+        flags = {flag: True for flag, refusal in offer.flags.items() if not refusal}
+        flagged = (
+            offer.inputs.of(offer.blocks.get_execution_blocks(**workflow.given, **flags)) if flags else {}
+        )
+        declared = {**flagged, **workflow.declared, **declared}
+    found = {
+        name: annotations.parameter(each) for name, each in declared.items() if inputs.can_be_given(each)
+    }
+    for name, each in found.items():
+        # Files have checks of their own, and what only some of the workflows need is left to their blocks.
+        always = all(name in workflow.declared for workflow in workflows)
+        found[name] = replace(each, required=each.required and always and bool(each.kinds))
+    found |= {flag: replace(_FLAG, refusal=refusal) for flag, refusal in offer.flags.items()}
+    for name, value in _stand_ins(offer).items():
+        found[name] = replace(found[name], default=value)
+    for name in _fixed(offer):
+        found.pop(name, None)
+    return found | {name: each for guider in own for name, each in guider.parameters()}
+
+
+def forms_of(offer: Offer, pipeline: Any) -> list[CallForm]:
+    """The ways to call each offered workflow, simplest first.
+
+    A request chooses only a task, so a form also takes the files and arguments of its task's other workflows.
+    """
+    own = guiders.of_pipeline(pipeline, offer.inputs.names)
+    pairs = [(each, form) for each in offer.workflows for form in _forms(offer, each, pipeline)]
+    pairs.sort(key=lambda pair: (len(pair[1].inputs), bool(pair[0].fixed), len(pair[0].given)))
+    declared, files = {}, {}
+    for task in {form.task for _, form in pairs}:
+        alike = [(workflow, form) for workflow, form in pairs if form.task == task]
+        declared[task] = _usable(parameters(offer, [workflow for workflow, _ in alike], own), pipeline)
+        files[task] = {arg.key: arg for _, form in alike for arg in (*form.inputs, *form.optional)}
+    merged = {}
+    for _, form in pairs:
+        keys = tuple(arg.key for arg in form.inputs)
+        optional = tuple(arg for key, arg in files[form.task].items() if key not in (*keys, *UPLOADS))
+        merged.setdefault(keys, replace(form, declared=declared[form.task], optional=optional))
+    return list(merged.values())
+
+
+def translate(offer: Offer, form: CallForm, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """A request's arguments, with the names and types that the blocks take."""
+    own = _stand_ins(offer) | form.with_own_inputs(arguments) | _fixed(offer)
+    _check_offered(offer, own)
+    return own
+
+
+def _forms(offer: Offer, workflow: Workflow, pipeline: Any) -> Iterator[CallForm]:
+    """Files that select another workflow are left out. Those that select none may be given or not."""
+    selecting = {
+        name for each in (*offer.workflows, *(each for each, _ in offer.withheld)) for name in each.given
+    }
+    media = [
+        replace(each, required=each.required or each.name in workflow.given)
+        for each in inputs.media_inputs(offer.pipeline_class, workflow.declared)
+        if each.name in workflow.given or each.name not in selecting
+    ]
+    keyed: list[Input] = media_inputs.with_request_keys(media)
+    # Only the pipeline's `image` is a request's main image, if it has one in any workflow.
+    if "image" in offer.inputs.names:
+        keyed = [replace(arg, key=arg.media.name) if arg.key in UPLOADS else arg for arg in keyed]
+    return iter(CallForm(pipeline, {}, workflow=workflow.name).with_each_choice_of(keyed))
+
+
+def _usable(declared: dict[str, Parameter], pipeline: Any) -> dict[str, Parameter]:
+    """The arguments that the components can honour, with the defaults that only the built pipeline knows."""
+    for name in ("width", "height", "num_frames"):
+        if name in declared and declared[name].default is None:
+            declared[name] = replace(declared[name], default=getattr(pipeline, f"default_{name}", None))
+    for name in call_forms.unknown_schedules(pipeline):
+        declared.pop(name, None)
+    return declared
+
+
+def _stand_ins(offer: Offer) -> dict[str, Any]:
+    absent = modular_blocks.WITHOUT_COMPONENT.keys() & offer.blocks.component_names - offer.components.keys()
+    return {name: value for each in absent for name, value in modular_blocks.WITHOUT_COMPONENT[each].items()}
+
+
+def _fixed(offer: Offer) -> dict[str, Any]:
+    """The arguments that every offered workflow is selected by, and that no request can change."""
+    first, *others = offer.workflows
+    flags = {name: True for name in first.given if name in offer.inputs.flags}
+    return {
+        name: value
+        for name, value in (first.fixed | flags).items()
+        if all(each.given.get(name) == value for each in others)
+    }
+
+
+def _check_offered(offer: Offer, arguments: Mapping[str, Any]) -> None:
+    """Refuse arguments that select a workflow which is not offered. Its components may not be loaded."""
+
+    def rank(workflow: Workflow) -> int:
+        given = workflow.given.keys() - {"prompt"}
+        selected = all(arguments.get(name) is not None and arguments[name] is not False for name in given)
+        return len(given) if selected and not workflow.fixed else -1
+
+    best = max(offer.workflows, key=rank)
+    for workflow, why in offer.withheld:
+        if rank(workflow) > rank(best) and (names := sorted(workflow.given.keys() - best.given.keys())):
+            raise refuse(names[0], f"asks for the workflow {workflow.name}, and {why}. Leave it out.")
