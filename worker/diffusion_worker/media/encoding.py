@@ -21,8 +21,8 @@ from av.video.reformatter import (
 )
 from PIL import Image
 
-from diffusion_worker.media import png
-from diffusion_worker.media.values import VideoWithSound
+from diffusion_worker.media import audio_files, png
+from diffusion_worker.media.values import Sound, VideoWithSound
 
 _MOST_ENCODERS = 4
 _AAC_RATE = 48_000  # AAC has only some rates, and this is the one that video uses.
@@ -98,10 +98,8 @@ def _add_video_stream(container: OutputContainer, frames: Any, fps: float) -> av
 
 def _add_sound(container: OutputContainer, video: VideoWithSound, seconds: float) -> None:
     """Add an AAC track that ends with the last frame, at the latest."""
-    samples = np.ascontiguousarray(video.samples[:, : round(seconds * video.sample_rate)])
-    layout = "mono" if len(samples) == 1 else "stereo"
-    stream = container.add_stream("aac", rate=_AAC_RATE, layout=layout)
+    samples = video.samples[:, : round(seconds * video.sample_rate)]
+    frame = audio_files.as_frame(Sound(samples, video.sample_rate))
+    stream = container.add_stream("aac", rate=_AAC_RATE, layout=frame.layout.name)
     assert isinstance(stream, av.AudioStream)
-    frame = av.AudioFrame.from_ndarray(samples, format="fltp", layout=layout)
-    frame.sample_rate, frame.pts = video.sample_rate, 0
     container.mux([*stream.encode(frame), *stream.encode()])

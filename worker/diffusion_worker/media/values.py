@@ -1,4 +1,4 @@
-"""The plain values that describe an image or a video."""
+"""The plain values that describe an image, a video or a sound."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -23,6 +23,39 @@ class Size(NamedTuple):
         """The size that a call's arguments give, if they give one."""
         sides = [arguments.get(name) for name in cls._fields]
         return cls(*sides) if all(isinstance(side, int) for side in sides) else None  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True, eq=False)
+class Sound:
+    """A decoded sound, in one channel or two."""
+
+    samples: Any  # float32 from -1 to 1, as [channel, sample]
+    rate: int
+
+    @property
+    def seconds(self) -> float:
+        return float(self.samples.shape[1] / self.rate)
+
+
+@dataclass(frozen=True)
+class SoundFormat:
+    """The form in which a pipeline takes sound."""
+
+    rate: int
+    is_mono: bool = False  # If not, it takes one channel or two.
+
+
+@dataclass(frozen=True, eq=False)
+class Clip:
+    """An uploaded video that keeps its own frame rate and its sound."""
+
+    frames: list[Any]  # PIL images.
+    rate: float
+    sound: Sound | None
+
+    @property
+    def seconds(self) -> float:
+        return len(self.frames) / self.rate
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from functools import reduce
 from typing import BinaryIO, NamedTuple
 
 import av
+from av.container import InputContainer
 from PIL import Image, ImageChops, UnidentifiedImageError
 
 from diffusion_api.spec import Limits
@@ -18,7 +19,7 @@ from diffusion_worker.media.image_files import FORMATS, read_image, read_mask
 from diffusion_worker.request_error import RequestError, refuse
 
 # FFmpeg also reads playlists, which would make it open the paths and URLs that they name.
-_CONTAINERS = "mov,matroska,gif"
+CONTAINERS = "mov,matroska,gif"
 _PADDING = 2  # A codec counts the pixels of whole blocks, so its own limit must leave room.
 
 
@@ -51,24 +52,29 @@ def opened(files: Sequence[BinaryIO], param: str, limits: Limits, is_mask: bool)
         return
     if len(files) > 1:
         raise refuse(param, "must be one video file, or image files that are its frames.")
-    options = {"max_pixels": str(_PADDING * limits.max_upload_pixels)}
     try:
-        with av.open(
-            files[0],
-            "r",
-            options=options,
-            container_options={"format_whitelist": _CONTAINERS},
-            metadata_errors="ignore",
-        ) as container:
+        with open_container(files[0], CONTAINERS, limits) as container:
             stream = container.streams.best("video")
             if not isinstance(stream, av.VideoStream) or stream.codec_context is None:
                 raise refuse(param, "holds no video that the worker can decode. Send H.264 in an MP4.")
             _check_pixels(stream.width, stream.height, param, limits)
-            stream.codec_context.options = options
+            stream.codec_context.options = _codec_options(limits)
             with closing(_decoded(container.decode(stream), stream, param, limits, is_mask)) as frames:
                 yield Video(frames, float(stream.average_rate or stream.guessed_rate or 0) or None)
     except (av.FFmpegError, OSError):
         raise _unreadable(param, limits) from None
+
+
+def open_container(file: BinaryIO, formats: str, limits: Limits) -> InputContainer:
+    """Open a file whose format is among FFmpeg's `formats`. Opening may already decode a frame."""
+    allowed = {"format_whitelist": formats}
+    return av.open(
+        file, "r", options=_codec_options(limits), container_options=allowed, metadata_errors="ignore"
+    )
+
+
+def _codec_options(limits: Limits) -> dict[str, str]:
+    return {"max_pixels": str(_PADDING * limits.max_upload_pixels)}
 
 
 def _stills(files: Sequence[BinaryIO], param: str, limits: Limits, is_mask: bool) -> Iterator[Image.Image]:

@@ -27,7 +27,7 @@ _RULES: Mapping[Rule, str] = {
     "timestep": "timesteps",
     "steps": "steps|max_iter",
     "frames": "frame|window_size|history|temporal_tile|ar_step|seconds",
-    "repeats": "ensemble_size|^layers$|^jump_|_reps$|_tiles$|_per_image$",
+    "repeats": "ensemble_size|^layers$|^jump_|_reps$|_tiles$|_per_image$|^num_chunks$",
     "pixels": "area|pixels",
     "side": "resolution$|width|height|image_size",
     "tokens": "length|tokens|crop_start",
@@ -77,11 +77,12 @@ def _settable(name: str, parameter: Parameter) -> Parameter:
 
 
 def _with_relations(key: str, taken: FileInput) -> FileInput:
-    shows_a_subject = re.search("reference|ip_adapter|face", key)
+    shows_a_subject = re.search("reference|ip_adapter|face|memory", key)
     takes_several_images = taken.kind == "image" and taken.least < taken.most
     return replace(
         taken,
-        takes_references=takes_several_images and not taken.argument.startswith("control"),
+        takes_references=taken.kind == "reference"
+        or (takes_several_images and not taken.argument.startswith("control")),
         shape_priority=None if shows_a_subject else 0 if key == "image" else 2 if "mask" in key else 1,
         covers_main_image=key.startswith(("control", "last")),
         keeps_shape="face" in taken.argument,

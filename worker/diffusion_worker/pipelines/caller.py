@@ -227,9 +227,10 @@ class PipelineCaller:
         pixels = outputs.to_uint8(outputs.checked(output, params.promised, whole))
         if call.crop:
             return call.crop.pasted(pixels)
-        if output.sound is None:
-            return pixels
-        return outputs.with_sound(pixels, output.sound, self._dimensions.sample_rate)
+        if output.sound is not None:
+            return outputs.with_sound(pixels, output.sound, self._dimensions.sample_rate)
+        track = params.soundtrack
+        return outputs.with_sound(pixels, track.samples, track.rate) if track else pixels
 
     def _blame_for_nan(self, output: Output, params: RequestParams) -> RequestError | None:
         """Arguments can give NaN, as a template that crops the whole prompt does. So can float16, unasked."""

@@ -9,6 +9,7 @@ from typing import Any
 from diffusion_worker.media.values import Size
 
 _TOKEN_PADDING = 32
+_CUT_TO_LENGTH = ("PikaH3FlexModularPipeline",)  # These check the length that is asked for, and cut to it.
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,9 @@ class Dimensions:
     @cached_property
     def sample_rate(self) -> int:
         """How many samples make a second of the pipeline's sound."""
-        decoders = (getattr(self.pipeline, name, None) for name in ("vocoder", "sound_tokenizer"))
+        decoders = (
+            getattr(self.pipeline, name, None) for name in ("vocoder", "sound_tokenizer", "audio_vae")
+        )
         owners = (self.pipeline, *(getattr(decoder, "config", None) for decoder in decoders))
         names = ("audio_sample_rate", "output_sampling_rate", "sampling_rate")
         return int(next(rate for owner in owners if (rate := _first(owner, *names))))
@@ -93,8 +96,27 @@ class Dimensions:
         return patches * self.size_step if patches else None
 
     @cached_property
+    def frame_rate(self) -> float | None:
+        """The frame rate of a pipeline that has only one."""
+        rate = _first(self.pipeline, "fps")
+        return rate if isinstance(rate, int | float) else None
+
+    @cached_property
+    def min_frames(self) -> int:
+        """The shortest video that the pipeline says it makes."""
+        seconds = _first(self.pipeline, "min_duration", otherwise=0)
+        return max(1, math.ceil(seconds * (self.frame_rate or 0)))
+
+    @cached_property
     def most_frames(self) -> int | None:
-        """The longest video that the DiTs' tables of positions reach."""
+        """The longest video that the pipeline allows, or that the DiTs' tables of positions reach."""
+        if self.frame_rate and (seconds := _first(self.pipeline, "max_duration")):
+            most = int(seconds * self.frame_rate)
+            if type(self.pipeline).__name__ in _CUT_TO_LENGTH:
+                return most
+            # It rounds a length up to whole chunks of the VAE, and the limit is for that length.
+            chunk = _first(self.pipeline, "vae_frames_per_chunk", otherwise=1)
+            return most - int((most - _first(self.pipeline, "vae_latents_per_chunk", otherwise=0)) % chunk)
         if length := self._shared_table_length():
             return (length - 1) * self.frame_step + 1
         motion = getattr(getattr(self.pipeline, "motion_adapter", None), "config", {})

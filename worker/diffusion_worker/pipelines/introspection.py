@@ -54,6 +54,7 @@ def after_warm_up(
     only_size = geometry.only_size
     if not first.takes_size and not sized_by_video:
         only_size = made.size if made else None
+    takes_soundtrack = any(taken.required and taken.is_soundtrack for taken in first.file_inputs().values())
     return replace(
         _from_configs(adapter, dimensions),
         video=video,
@@ -71,7 +72,7 @@ def after_warm_up(
         settings=request_settings.current(pipeline),
         classes=dimensions.classes,
         labels=dict(getattr(pipeline, "labels", {})),
-        sound=made is not None and made.sound is not None,
+        sound=takes_soundtrack or (made is not None and made.sound is not None),
         enlargement=1 if "width" in declared else float(1 / geometry.scale),
         trained_size=dimensions.trained_size,
     )
@@ -92,7 +93,8 @@ def _from_configs(adapter: PipelineAdapter, dimensions: Dimensions) -> PipelineC
         inputs={},
         size_step=1,
         frame_step=dimensions.frame_step,
-        min_frames=1,
+        min_frames=dimensions.min_frames,
+        frame_rate=dimensions.frame_rate,
         most_frames=dimensions.most_frames,
         default_size=None,
         only_size=None,

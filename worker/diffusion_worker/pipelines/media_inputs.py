@@ -1,22 +1,24 @@
-"""One image or video argument of a pipeline: its stand-in for a trial, and the form that its value takes."""
+"""One argument of a pipeline that takes files: its stand-in for a trial, and the form of its value."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
 
-from diffusion_worker.media.values import Size
+from diffusion_worker.media.values import Clip, Size, Sound, SoundFormat
 from diffusion_worker.requests.capabilities import MAX_REFERENCES, FileInput, MediaKind
 
 UPLOADS = ("image", "mask_image")  # A request's names for its main image and its mask.
+REFERENCE_FIELDS = ("frames", "image", "audio")  # A video has audio too, so it comes first.
+_HUM = 220  # The pitch of a trial's sound, in Hz.
 
 
 @dataclass(frozen=True)
 class MediaInput:
-    """An argument that takes an image or a video, under the pipeline's own name for it."""
+    """An argument that takes images, video or sound, under the pipeline's own name for it."""
 
     name: str
     kind: MediaKind
@@ -26,12 +28,15 @@ class MediaInput:
     several: bool  # It takes any number of them for one output.
     aligned: bool  # A video with one frame for each frame of the output.
     tensor_only: bool
-    condition_class: Any  # The dataclass that holds one condition.
+    condition_class: (
+        Any  # The dataclass that holds one condition, or the base of those that hold a reference.
+    )
+    sound: SoundFormat | None = None  # Set for audio and for references.
 
 
 @dataclass(frozen=True)
 class Input:
-    """An image or video argument of a pipeline, and how a request fills it."""
+    """A media argument of a pipeline, and how a request fills it."""
 
     media: MediaInput
     key: str  # Its name in a request.
@@ -49,20 +54,24 @@ class Input:
             most=self.copies or (MAX_REFERENCES if media.several else 1),
             aligned=media.aligned,
             needs_mode=self.needs_mode,
+            sound=media.sound,
         )
 
-    def blank(self, size: Size, frames: int) -> Any:
-        """A request's value for a trial: a mask that selects everything, or else a plain colour.
+    def blank(self, size: Size, frames: int, frame_rate: float) -> Any:
+        """A request's value for a trial: a mask that selects everything, a hum, or else a plain colour.
 
         The colour is not grey, which is what pipelines put in place of an input that is absent.
         """
+        if self.media.kind == "audio" and (wanted := self.media.sound):
+            times = np.arange((frames + 0.5) / frame_rate * wanted.rate, dtype=np.float32) / wanted.rate
+            return Sound(np.sin(2 * np.pi * _HUM * times)[None] / 2, wanted.rate)
         image = Image.new("L", size, "white") if self.media.is_mask else Image.new("RGB", size, "steelblue")
         item = [image] * frames if self.media.kind == "video" else image
         count = self.copies or 1
-        return [item] * count if count > 1 or self.media.kind == "condition" else item
+        return [item] * count if count > 1 or self.media.kind in ("condition", "reference") else item
 
     def items(self, value: Any) -> list[Any]:
-        """The images or videos in a request's value."""
+        """The images, videos or sounds in a request's value."""
         is_list = isinstance(value[0] if self.media.kind == "video" else value, list)
         return value if is_list else [value]
 
@@ -71,7 +80,11 @@ class Input:
         if self.media.kind == "condition":
             pairs = zip(items, settings or [{}] * len(items), strict=True)
             return [_condition(self.media.condition_class, *pair) for pair in pairs]
-        if self.media.tensor_only:
+        if self.media.kind == "reference":
+            return [_reference(self.media.condition_class, item) for item in items]
+        if self.media.kind == "audio" and (wanted := self.media.sound):
+            items = [_waveform(sound)[0] if wanted.is_mono else _waveform(sound) for sound in items]
+        elif self.media.tensor_only:
             return _tensor(items[0] if self.media.kind == "video" else items, self.media.is_mask)
         return items if self.copies or self.media.list_only else items[0]
 
@@ -93,6 +106,31 @@ def _condition(condition_class: Any, item: Any, settings: Mapping[str, Any]) -> 
     names = {field.name for field in fields(condition_class)}
     name = "frames" if "frames" in names else "video" if isinstance(item, list) else "image"
     return condition_class(**{name: item}, **settings)
+
+
+def reference_classes(base: Any) -> dict[str, Any]:
+    """The dataclasses that derive from `base`, each under the field that holds its frames, image or audio."""
+    found = {}
+    for each in filter(is_dataclass, base.__subclasses__()):
+        names = {field.name for field in fields(each)}
+        found[next((name for name in REFERENCE_FIELDS if name in names), "")] = each
+    return found
+
+
+def _reference(base: Any, item: Image.Image | Clip | Sound) -> Any:
+    classes = reference_classes(base)
+    if isinstance(item, Image.Image):
+        return classes["image"](image=item)
+    sound = item.sound if isinstance(item, Clip) else item
+    audio = {"audio": _waveform(sound), "sample_rate": sound.rate} if sound else {}
+    if isinstance(item, Clip):
+        return classes["frames"](frames=item.frames, fps=item.rate, **audio)
+    return classes["audio"](**audio)
+
+
+def _waveform(sound: Sound) -> torch.Tensor:
+    """A copy, as [channel, sample]. A request may be run again."""
+    return torch.tensor(sound.samples)
 
 
 def _tensor(frames: list[Image.Image], is_mask: bool) -> torch.Tensor:

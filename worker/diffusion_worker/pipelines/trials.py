@@ -6,12 +6,15 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from diffusion_worker.media.values import Size
+from diffusion_worker.pipelines.argument_names import describe_parameters
 from diffusion_worker.pipelines.call_forms import CallForm
 from diffusion_worker.pipelines.dimensions import Dimensions
 from diffusion_worker.pipelines.prompts import long_prompts
+from diffusion_worker.requests.capabilities import argument_for
 
 # A long prompt takes more memory if it is encoded in chunks, or by an encoder that does not pad.
 _LONG_PROMPT = "a photograph of " * math.ceil(long_prompts.MAX_TOKENS / 3)
+_USUAL_FRAME_RATE = 24
 # With these arguments, a pipeline works at a size of its own, however small the one that it is asked for.
 RESIZING = ("use_resolution_binning", "_auto_resize")
 
@@ -67,7 +70,9 @@ def trial_arguments(
     canvas = shape.size or dimensions.trained_size or Size(512, 512)
     default_frames = declared["num_frames"].default if "num_frames" in declared else None
     frames = shape.frames or default_frames or dimensions.trained_frames or few_frames(dimensions)
-    return arguments | {arg.key: arg.blank(canvas, frames) for arg in form.inputs}
+    rate = argument_for("frame_rate", describe_parameters(declared))
+    fps = (rate and arguments.get(rate, declared[rate].default)) or dimensions.frame_rate or _USUAL_FRAME_RATE
+    return arguments | {arg.key: arg.blank(canvas, frames, fps) for arg in form.inputs}
 
 
 def demanding_arguments(
@@ -101,4 +106,4 @@ def demanding_arguments(
 
 def few_frames(dimensions: Dimensions) -> int:
     """The length of a short video."""
-    return 2 * dimensions.frame_step + 1
+    return max(2 * dimensions.frame_step + 1, dimensions.min_frames)

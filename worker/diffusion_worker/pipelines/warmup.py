@@ -72,7 +72,7 @@ class WarmUp:
         self._call, self._check_device = call, check_device
         self._defaults, self._declared = serving.defaults, adapter.parameters
         self._params = {ALIASES.get(name, name): value for name, value in serving.warmup.params.items()}
-        self._geometry = Geometry(dimensions.size_step)
+        self._geometry = Geometry(dimensions.size_step, min_frames=dimensions.min_frames)
         scale, step = dimensions.latent_scale, dimensions.size_step
         small = round_up(_SMALL_LATENT_SIDE * scale, 2 * step)
         self._sides = list(dict.fromkeys((small, round_up(4 * small, math.lcm(ROUND_SIDE, step)))))

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from diffusion_api.spec import Lora
 from diffusion_worker.media.values import Size
 from diffusion_worker.request_error import RequestError, refuse
-from diffusion_worker.requests import image_inputs, video_inputs
+from diffusion_worker.requests import audio_inputs, image_inputs, reference_inputs, video_inputs
 from diffusion_worker.requests.arguments import check_combination
 from diffusion_worker.requests.capabilities import Task
 from diffusion_worker.requests.fields import Fields, check_fields, with_defaults
@@ -96,9 +96,12 @@ def build_request(checked: CheckedRequest, lora_files: tuple[LoraFile, ...] = ()
     first_video = video_inputs.inspect_first(uploads, task)
     length = choose_length(fields, first_video)
     size = choose_size(fields, decoded, first_video)
+    audio, soundtrack = audio_inputs.decode_audio(uploads, length, task)
+    references = reference_inputs.decode_references(uploads, length, task)
     videos = video_inputs.decode_videos(uploads, length, size.value, task)
     images = image_inputs.scale_images(decoded, size, task)
     arguments = {**fields.arguments, **length.arguments, **size.arguments, **videos.values, **images.values}
+    arguments |= {**audio.values, **references.values}
     check_combination(arguments, task, has_uploads=bool(uploads))
     params = RequestParams(
         task=task.name,
@@ -106,6 +109,7 @@ def build_request(checked: CheckedRequest, lora_files: tuple[LoraFile, ...] = ()
         seed=secrets.randbits(32) if body.seed is None else body.seed,
         loras=fields.loras,
         frame_rate=length.rate,
+        soundtrack=soundtrack,
         exact_size=not uploads or size.is_fixed,
         settings=fields.settings,
         extra_params=fields.extra_params,
@@ -114,7 +118,13 @@ def build_request(checked: CheckedRequest, lora_files: tuple[LoraFile, ...] = ()
     )
     return BuiltRequest(
         params,
-        warnings=(*fields.warnings, *length.warnings, *videos.warnings, *images.warnings),
+        warnings=(
+            *fields.warnings,
+            *length.warnings,
+            *references.warnings,
+            *videos.warnings,
+            *images.warnings,
+        ),
         size=Size.of(arguments) or task.capabilities.default_size,
         steps=task.steps(arguments),
         frames=task.effective(arguments, "num_frames"),

@@ -5,13 +5,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from diffusion_worker.media.values import RequestSize, Size
+from diffusion_worker.media.values import RequestSize, Size, SoundFormat
 
 # What a request starts from besides its prompt: nothing, an image, or an image and a mask. A task may take
 # further inputs, such as a control image or a video: see `FileInput`.
 Task = Literal["generate", "edit", "inpaint"]
-# A condition is an image or a video, with settings of its own such as its position and its strength.
-MediaKind = Literal["image", "video", "condition"]
+# A condition is an image or a video, with settings of its own such as its position and its strength. A
+# reference is an image, a video or a sound.
+MediaKind = Literal["image", "video", "audio", "condition", "reference"]
 MAX_REFERENCES = 16  # Files in one field, as in OpenAI's API.
 # Maps the unusual names that some pipelines give an argument to its usual name.
 ALIASES = {"video_length": "num_frames", "frames": "num_frames"}
@@ -59,7 +60,8 @@ class FileInput:
     """An argument of a pipeline that a request fills with files.
 
     In `RequestParams.arguments` an image is a PIL image, a video is a list of those, and several of either
-    are a list. Conditions are always a list.
+    are a list. Audio is a `Sound`, and a video among references is a `Clip`. Conditions and references are
+    always a list.
     """
 
     argument: str  # The pipeline's name for it.
@@ -70,12 +72,18 @@ class FileInput:
     most: int = 1
     aligned: bool = False  # A video with one frame for each frame of the output.
     needs_mode: bool = False  # The pipeline ignores it in its default `mode`.
+    sound: SoundFormat | None = None  # Set for audio and for references.
     # `pipelines/argument_names.py` fills in the rest.
     takes_references: bool = False  # It takes any number of images that the output is to draw on.
     shape_priority: int | None = 0  # The output takes the shape of the image with the lowest, if any has one.
     covers_main_image: bool = False  # The pipeline stretches it to the main image, like a control image.
     keeps_shape: bool = False  # An aligned video that is not stretched to the output, like a crop of a face.
     takes_latent_frames: bool = False  # The output needs a latent frame for each of its images.
+
+    @property
+    def is_soundtrack(self) -> bool:
+        """Whether it is the sound that the video is made to."""
+        return self.kind == "audio" and self.most == 1
 
 
 @dataclass(frozen=True)
@@ -152,7 +160,8 @@ class PipelineCapabilities:
     trained_size: Size | None = None  # The size that its config gives, which stands in for `default_size`.
     never_guides: bool = False  # guidance_scale has no effect, and there is no true_cfg_scale either.
     settings: Mapping[str, float] = field(default_factory=dict)  # Its own value of each that has an effect.
-    most_frames: int | None = None  # The longest video that its table of positions reaches.
+    most_frames: int | None = None  # The longest video that it can make.
+    frame_rate: float | None = None  # Set if it makes its frames and their sound for one rate alone.
     known: Recognised | None = None
     capacity: Capacity | None = None  # Set if the rank has measured its memory.
 

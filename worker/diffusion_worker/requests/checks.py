@@ -33,6 +33,8 @@ def check_defaults(serving: Serving, capabilities: PipelineCapabilities) -> None
             _check_guidance(defaults.guidance, capabilities, declared)
         if (defaults.frames or defaults.fps) and not capabilities.video:
             raise refuse("frames" if defaults.frames else "fps", "is for video, and this model makes images.")
+        if defaults.fps:
+            check_frame_rate(defaults.fps, capabilities)
         if defaults.frames:
             check_frames(defaults.frames, serving.limits, capabilities)
     except RequestError as error:
@@ -92,6 +94,14 @@ def check_frames(frames: int, limits: Limits, capabilities: PipelineCapabilities
     if spare := (frames - 1) % capabilities.frame_step:
         step = capabilities.frame_step
         raise refuse("num_frames", f"must be one more than a multiple of {step}. Try {frames - spare}.")
+
+
+def check_frame_rate(rate: float, capabilities: PipelineCapabilities) -> None:
+    """At another rate, the frames would not keep time with their sound."""
+    if (own := capabilities.frame_rate) and rate != own:
+        raise refuse(
+            "fps", f"must be {own:g}, the only rate that this model makes its sound for. Leave it out."
+        )
 
 
 def _check_guidance(scale: float, capabilities: PipelineCapabilities, declared: Parameters) -> None:

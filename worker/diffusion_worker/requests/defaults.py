@@ -59,6 +59,7 @@ def defaults_for(
     }
     of_pipeline = {name: declared[name].default for name in _ARGUMENTS if name in declared}
     of_pipeline["size"] = capabilities.default_size
+    of_pipeline["fps"] = capabilities.frame_rate
     if capabilities.video and (rate := argument_for("frame_rate", declared)):
         of_pipeline["fps"] = declared[rate].default or None
     layers: dict[Source, Mapping[str, Any]] = {

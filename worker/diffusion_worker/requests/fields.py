@@ -15,6 +15,7 @@ from diffusion_worker.media.values import Size
 from diffusion_worker.request_error import refuse
 from diffusion_worker.requests.capabilities import ALIASES, argument_for
 from diffusion_worker.requests.checks import (
+    check_frame_rate,
     check_frames,
     check_limit,
     check_size,
@@ -53,6 +54,8 @@ def check_fields(body: GenerationBody, used: UsedFields, task: ModelTask) -> Fie
         del arguments["num_inference_steps"]
     if isinstance(body, VideoRequest) and body.num_frames:
         check_num_frames(body.num_frames, task)
+    if isinstance(body, VideoRequest) and body.fps:
+        check_frame_rate(body.fps, task.capabilities)
     subject = _subject_arguments(body, arguments.get("class_labels"), task)
     if body.prompt and not subject.keys() & {"prompt", "class_labels"}:
         warnings.append(ignore("prompt", "has no effect, since this model reads no text.", task))

@@ -13,12 +13,11 @@ from diffusion_worker.media.values import Size
 from diffusion_worker.request_error import refuse
 from diffusion_worker.requests.served_model import ModelTask
 from diffusion_worker.requests.sizes import OutputSize
-from diffusion_worker.requests.uploads import Decoded, FileField, Uploads
+from diffusion_worker.requests.uploads import REFERENCE_OUTPUTS, Decoded, FileField, Uploads
 
 _WHOLE_FILES = 4  # If a field has more files, they share the pixels that this many may keep.
 _LARGEST_FILES = 8  # The files of one field may have as many pixels as this many of the largest.
 _MASK_ROUNDING = 0.02  # A scaled copy's sides are whole numbers, so its shape differs by up to about this.
-_REFERENCE_OUTPUTS = 4  # Unless the limit is set, references may have as many pixels as this many outputs.
 _REFERENCE_SLACK = 1.01  # Decoding leaves a large photo a row and a column more than its share.
 
 
@@ -36,15 +35,7 @@ def decode_images(uploads: Uploads, task: ModelTask) -> Decoded:
     for key, upload in images.items():
         if key in values:
             continue
-        decoded, share = [], min(1, _WHOLE_FILES / len(upload.files))
-        for file in upload.files:
-            if upload.input.is_mask:
-                image = read_mask(file, upload.name, task.limits)
-            else:
-                image = read_image(file, upload.name, task.limits, share)
-            if masks.transparent_part(image.alpha):
-                warnings.append(f"{upload.name} has transparent parts, which were read as white.")
-            decoded.append(image.pixels)
+        decoded = _decode_each(upload, task.limits, warnings)
         values[key] = decoded if _is_list(upload, task) else decoded[0]
         covered = edit.values.get("image") if upload.input.covers_main_image else None
         if covered and not all(scaling.same_shape(each.size, covered.size) for each in decoded):
@@ -75,16 +66,40 @@ def scale_images(images: Decoded, size: OutputSize, task: ModelTask) -> Decoded:
         scales_itself = capabilities.video and "width" in declared
         if not scales_itself and (is_covered or not (size.is_fixed or is_stretched)):
             values |= _scale_edit(values, Size(*(round(s / capabilities.enlargement) for s in size.value)))
-    most = task.limits.max_reference_pixels or _REFERENCE_OUTPUTS * task.limits.max_pixels
     for key in (key for key, taken in task.inputs.items() if taken.takes_references and key in values):
         is_list = isinstance(values[key], list)
         references = values[key] if is_list else [values[key]]
-        if sum(math.prod(image.size) for image in references) > most * _REFERENCE_SLACK:
-            references = scaling.shrink_to_total_area(references, most)
-            values[key] = references if is_list else references[0]
-            limit = f"this deployment's limit of {most} pixels for all references together"
-            warnings.append(f"{task.inputs[key].argument} was scaled down to {limit}.")
+        references = _within_limit(references, task.inputs[key].argument, task.limits, warnings)
+        values[key] = references if is_list else references[0]
     return Decoded(values, tuple(warnings))
+
+
+def decode_references(upload: FileField, task: ModelTask, warnings: list[str]) -> list[Image]:
+    """The images of a field that also takes other files, within the limit for references."""
+    _check_headers(upload, task.limits)
+    return _within_limit(_decode_each(upload, task.limits, warnings), upload.name, task.limits, warnings)
+
+
+def _decode_each(upload: FileField, limits: Limits, warnings: list[str]) -> list[Image]:
+    decoded = []
+    for file in upload.files:
+        if upload.input.is_mask:
+            image = read_mask(file, upload.name, limits)
+        else:
+            image = read_image(file, upload.name, limits, min(1, _WHOLE_FILES / len(upload.files)))
+        if masks.transparent_part(image.alpha):
+            warnings.append(f"{upload.name} has transparent parts, which were read as white.")
+        decoded.append(image.pixels)
+    return decoded
+
+
+def _within_limit(references: list[Image], field: str, limits: Limits, warnings: list[str]) -> list[Image]:
+    most = limits.max_reference_pixels or REFERENCE_OUTPUTS * limits.max_pixels
+    if sum(math.prod(image.size) for image in references) <= most * _REFERENCE_SLACK:
+        return references
+    limit = f"this deployment's limit of {most} pixels for all references together"
+    warnings.append(f"{field} was scaled down to {limit}.")
+    return scaling.shrink_to_total_area(references, most)
 
 
 def _check_headers(upload: FileField, limits: Limits) -> None:

@@ -75,6 +75,8 @@ def _frames_for(seconds: float, rate: float, task: ModelTask) -> int:
     shortest = -((1 - task.capabilities.min_frames) // step) * step + 1
     if frames < shortest:
         raise refuse("seconds", f"must be at least {shortest / rate:.3g} for this model.")
+    if (longest := task.capabilities.most_frames) and frames > longest:
+        raise refuse("seconds", f"must be at most {int(longest / rate * 100) / 100:g} for this model.")
     # Models make 4 seconds at 16 frames a second as 65 frames. With a limit of 64, 61 will do.
     if frames > most >= seconds * rate and frames - step >= shortest:
         return frames - step

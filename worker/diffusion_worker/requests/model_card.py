@@ -81,7 +81,7 @@ def _file(taken: FileInput, limits: Limits) -> dict[str, Any]:
         "required": taken.required,
         "min": taken.least,
         "max": most_files(taken, limits),
-    }
+    } | ({"sample_rate": taken.sound.rate} if taken.sound else {})
 
 
 def _extra_param(parameter: Parameter) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from diffusion_api.spec import Lora
-from diffusion_worker.media.values import Size
+from diffusion_worker.media.values import Size, Sound
 from diffusion_worker.requests.capabilities import Task
 
 LORA_SUFFIX = ".safetensors"
@@ -58,6 +58,7 @@ class RequestParams:
     seed: int
     loras: tuple[LoraChoice, ...] = ()
     frame_rate: float | None = None  # The rate at which the video file plays.
+    soundtrack: Sound | None = None  # The uploaded sound that the video is made to, at its own sample rate.
     # False if the size comes from an upload and not from the client. The pipeline may then make another.
     exact_size: bool = True
     settings: Mapping[str, float] = field(default_factory=dict)  # Those of `SETTINGS` that it changes.

@@ -13,6 +13,7 @@ from diffusion_worker.requests.capabilities import FileInput, PipelineCapabiliti
 from diffusion_worker.requests.served_model import ModelTask
 
 _OPENAI_FIELDS = {"image": "image", "input_reference": "image", "mask": "mask_image"}
+REFERENCE_OUTPUTS = 4  # Unless a limit is set, references may be as large as this many outputs.
 
 
 class FileField(NamedTuple):
@@ -46,12 +47,16 @@ def fields_by_input(names: Collection[str], capabilities: PipelineCapabilities) 
     inputs = {key: taken for task in capabilities.inputs.values() for key, taken in task.items()}
     keys = _OPENAI_FIELDS | {taken.argument: key for key, taken in inputs.items()}
     if "image" not in inputs:  # OpenAI's client has no other field for a video to start from.
-        keys["input_reference"] = next((key for key in inputs if not inputs[key].is_mask), "image")
+        keys["input_reference"] = next((key for key in inputs if _shows_something(inputs[key])), "image")
     fields: dict[str, str] = {}
     for name in names:
         if (other := fields.setdefault(keys[name], name)) != name:
             raise refuse(name, f"and {other} are the same input of this model. Send one of them.")
     return fields
+
+
+def _shows_something(taken: FileInput) -> bool:
+    return not taken.is_mask and taken.kind != "audio"
 
 
 def match_uploads(

@@ -52,9 +52,8 @@ def _aligned(uploads: Uploads) -> Uploads:
 
 
 def _whole(uploads: Uploads) -> Uploads:
-    return {
-        key: each for key, each in uploads.items() if each.input.kind != "image" and not each.input.aligned
-    }
+    videos = {key: each for key, each in uploads.items() if each.input.kind in ("video", "condition")}
+    return {key: each for key, each in videos.items() if not each.input.aligned}
 
 
 def _files_of_each(upload: FileField) -> list[Sequence[BinaryIO]]:
