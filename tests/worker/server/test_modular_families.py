@@ -1,0 +1,88 @@
+"""Every modular family streams its weights, and gives plain diffusers' output over HTTP."""
+
+import base64
+import io
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from tests.modular_zoo import FAMILIES, load_plain, plain
+from tests.modular_zoo.forms import form_for
+from tests.support import levels_apart
+from tests.worker.in_process import described, served
+from tests.worker.strategies import STRATEGIES
+
+pytestmark = pytest.mark.slow
+RING_SLOTS = 3
+
+
+def output(worker, family, workflow, **changes):
+    """The pixels of a reply. Those of a video are taken before its lossy codec."""
+    files, fields = form_for(family, workflow, **changes)
+    reply = worker.post(files, **fields)
+    assert reply.status_code == 200, (workflow, reply.text)
+    if reply.headers["Content-Type"] == "video/mp4":
+        frames = getattr(worker.made, "frames", worker.made)
+        assert described(reply.content)[:3] == frames.shape[2::-1], workflow
+        return frames.astype(int)
+    pictures = [Image.open(io.BytesIO(base64.b64decode(each["b64_json"]))) for each in reply.json()["data"]]
+    return np.stack(pictures).astype(int)
+
+
+def check(worker, pipeline, family, workflow, **changes):
+    expected = plain(pipeline, family.workflows[workflow] | changes)
+    ours = output(worker, family, workflow, **changes)
+    assert ours.shape == expected.shape, workflow
+    assert expected.std() > 0.01, "a flat picture would match anything"
+    assert levels_apart(ours, expected) <= 1, (workflow, changes)
+    return expected
+
+
+def own_guidance(pipeline):
+    """What a request can set of the guidance. A distilled pipeline may have none."""
+    takes = {
+        *pipeline.default_call_parameters,
+        *(["guidance_scale"] if "guider" in pipeline.components else []),
+    }
+    asked = {"guidance_scale": 2.25, "negative_prompt": "dull and dark"}
+    return {name: value for name, value in asked.items() if name in takes}
+
+
+def cases(everyday):
+    return [
+        pytest.param(name, marks=() if everyday(family) else pytest.mark.exhaustive)
+        for name, family in FAMILIES.items()
+    ]
+
+
+@pytest.mark.parametrize("name", cases(lambda family: family.everyday))
+def test_a_streamed_family_gives_the_plain_output_in_every_workflow(name, saved):
+    family, pipeline = FAMILIES[name], load_plain(saved(name))
+    with served(saved(name)) as worker:
+        warm = worker.report()
+        for workflow in family.workflows:
+            guided = check(worker, pipeline, family, workflow, **own_guidance(pipeline))
+            # The defaults come second, so that a guider that outlived its request would show.
+            if own_guidance(pipeline):
+                usual = check(worker, pipeline, family, workflow)
+                assert not np.array_equal(guided, usual), "the guidance changed nothing"
+        report = worker.report()
+
+    assert (report.pipeline, report.backend, report.fallback_reasons) == (family.pipeline, "layer_wise", [])
+    assert {"dit"} <= {part.role for part in report.components}
+    for before, part in zip(warm.components, report.components, strict=True):
+        if part.role in ("dit", "text_encoder"):
+            assert part.backing == "checkpoint_mmap", part
+            assert part.blocks > RING_SLOTS, part
+            assert part.streamed_bytes > before.streamed_bytes, part
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("strategy", ["none", "module", "layer unpinned", "resident"])
+@pytest.mark.parametrize("name", FAMILIES)
+def test_other_offload_settings_give_the_plain_output(name, strategy, saved):
+    family, (fields, backend, _) = FAMILIES[name], STRATEGIES[strategy]
+    with served(saved(name), **{"offload": None} | fields) as worker:
+        check(worker, load_plain(saved(name)), family, next(iter(family.workflows)))
+        assert (worker.report().backend, worker.fallbacks) == (backend, [])
