@@ -29,6 +29,7 @@ class CallForm:
     needs_negative: bool = False  # The pipeline fails on its default negative_prompt, so it gets "".
     chunks_prompts: bool = False  # A long prompt is encoded in chunks: see `prompts/long_prompts.py`.
     workflow: str | None = None  # Set if the pipeline itself declares that it takes such a call.
+    unused: frozenset[str] = frozenset()  # The components that only other workflows run.
 
     @property
     def task(self) -> Task:

@@ -142,6 +142,11 @@ class PipelineCaller:
             form, self._dimensions, serving.warmup.params, shape, images, guided, true_cfg
         )
 
+    def dits_for(self, task: Task) -> set[int]:
+        """The indices of the DiTs that a trial of this task runs, if it has enough steps."""
+        unused = [getattr(self.pipeline, name) for name in self._warm.forms[task].unused]
+        return {index for index, dit in enumerate(self.dits) if dit not in unused}
+
     # A request
 
     def prepare(self, params: RequestParams) -> Call:

@@ -296,7 +296,8 @@ def _checkpoint_files(files: ModelFiles) -> WeightFiles:
     found = []
     with suppress(OSError):
         patterns = ("*.safetensors", "*/*.safetensors", "*/*/*.safetensors")
-        paths = [path for pattern in patterns for path in files.root.glob(pattern)]
+        folders = [files.root, *(linked.path for linked in files.linked.values())]
+        paths = [path for folder in folders for pattern in patterns for path in folder.glob(pattern)]
         for path in (*paths, *(lora.path for lora in files.loras)):
             with suppress(OSError):
                 found.append(WeightFile.at(path))

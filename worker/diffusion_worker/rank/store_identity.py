@@ -40,7 +40,8 @@ def _origin(component: Component, files: ModelFiles, model: Model) -> list[objec
     """What identifies a component's files: the revision of their own source, and their fingerprints."""
     own = files.components.get(component.name)
     if not (location := own or files.checkpoint):
-        return [files.revision, fingerprint(component.files, immutable=bool(files.revision))]
+        revision = files.linked.get(component.name, files).revision
+        return [revision, fingerprint(component.files, immutable=bool(revision))]
     named = model.components[component.name] if own else model
     return [
         # A revision holds many files, and a checkpoint many components.

@@ -60,7 +60,7 @@ class Library(ABC):
                 tensor.data = tensor.data.to(rule(name, tensor))
         for name, source in self.ties(model).items():
             set_tensor(model, name, state[source])
-        return model
+        return _copyable(model)
 
     def load(self, folder: Path, **options: Any) -> tuple[nn.Module, list[str]]:
         """Run `from_pretrained`. Returns the model, and the names of tensors that the checkpoint lacks."""
@@ -68,7 +68,7 @@ class Library(ABC):
             model, info = self.model_class.from_pretrained(
                 str(folder), output_loading_info=True, local_files_only=True, **options
             )
-        return model, sorted(info["missing_keys"])
+        return _copyable(model), sorted(info["missing_keys"])
 
 
 class Diffusers(Library):
@@ -128,6 +128,14 @@ class Transformers(Library):
 
     def ties(self, model: Any) -> Mapping[str, str]:
         return dict(model.all_tied_weights_keys)
+
+
+def _copyable(model: nn.Module) -> nn.Module:
+    """`weight_norm` leaves a computed weight on its layer, which `deepcopy` refuses until it is detached."""
+    for attributes in map(vars, model.modules()):
+        computed = {name: t for name, t in attributes.items() if isinstance(t, torch.Tensor) and t.grad_fn}
+        attributes.update((name, tensor.detach()) for name, tensor in computed.items())
+    return model
 
 
 def set_tensor(model: nn.Module, name: str, tensor: torch.Tensor) -> None:

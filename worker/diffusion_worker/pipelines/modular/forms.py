@@ -84,7 +84,8 @@ def _forms(offer: Offer, workflow: Workflow, pipeline: Any) -> Iterator[CallForm
     # Only the pipeline's `image` is a request's main image, if it has one in any workflow.
     if "image" in offer.inputs.names:
         keyed = [replace(arg, key=arg.media.name) if arg.key in UPLOADS else arg for arg in keyed]
-    return iter(CallForm(pipeline, {}, workflow=workflow.name).with_each_choice_of(keyed))
+    unused = frozenset(offer.components) - set(workflow.path.component_names)
+    return iter(CallForm(pipeline, {}, workflow=workflow.name, unused=unused).with_each_choice_of(keyed))
 
 
 def _usable(declared: dict[str, Parameter], pipeline: Any) -> dict[str, Parameter]:

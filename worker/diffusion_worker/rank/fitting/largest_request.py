@@ -14,7 +14,7 @@ from diffusion_worker.requests.defaults import defaults_for, guides
 from diffusion_worker.requests.params import RequestParams
 
 log = logging.getLogger(__name__)
-_STEPS = (2, 4, 16)  # More steps are tried only until every DiT has run.
+_STEPS = (2, 4, 16)  # More steps are tried only until every DiT of the task has run.
 
 
 def run_largest_request(
@@ -59,7 +59,7 @@ def run_largest_request(
                 count, height, width = runner.run_unchecked(params).shape[:3]
             finally:
                 runner.forget_trial()
-            if len(runner.dits_run) == len(runner.dits):
+            if runner.dits_run >= runner.caller.dits_for(task):
                 break
         return count, Size(width, height)
 
