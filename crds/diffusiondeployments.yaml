@@ -262,7 +262,7 @@ spec:
                           type: string
                           description: This component's dtype, in place of model.dtype.
                       type: object
-                    description: Overrides of source, discovery and dtype, by name in model_index.json. A new name
+                    description: Overrides of source, discovery and dtype, by name in the model's index. A new name
                       adds a component.
                     maxProperties: 32
                     type: object

@@ -40,6 +40,7 @@ class Hub(ThreadingHTTPServer):
         self.token = None  # If set, files are gated behind it.
         self.status = None  # If set, the answer to everything.
         self.repos = {REPO}  # All have the same commits.
+        self.heads = {}  # The main of each repository that has its own.
         self.outage = None  # (status, seconds, "GET resolve"): the answer for so long, from the first match.
         self.outage_end = None
         self.stall = None  # "revision" or "tree": no answer to that until `resume` is set.
@@ -54,6 +55,12 @@ class Hub(ThreadingHTTPServer):
         self.main = hashlib.sha1(str(len(self.commits)).encode()).hexdigest()
         self.commits[self.main] = files
         return self.main
+
+    def publish_in(self, repo, files):
+        """Make or move the main of another repository."""
+        main, self.heads[repo] = self.main, self.publish(files)
+        self.main, self.repos = main, self.repos | {repo}
+        return self.heads[repo]
 
     def answer_in(self, monkeypatch, folder):
         """Be this process's Hub, with no token."""
@@ -92,7 +99,7 @@ class Handler(BaseHTTPRequestHandler):
             return
         route = "(?:/api/models)?/([^/]+/[^/]+)/(revision|tree|resolve)/([^/]+)/?(.*)"
         repo, verb, revision, name = re.fullmatch(route, urlsplit(self.path).path).groups()
-        commit = hub.main if revision == "main" else revision
+        commit = hub.heads.get(repo, hub.main) if revision == "main" else revision
         if verb == hub.stall:
             hub.resume.wait(120)
         if status := hub.status or self.outage_status(f"{self.command} {verb}"):

@@ -2,6 +2,7 @@
 
 import pytest
 
+from diffusion_api.spec import Model
 from diffusion_worker.sources import selection
 from diffusion_worker.sources.hub_cache import CachedRepository
 from tests.support import ROOT
@@ -19,5 +20,7 @@ def skip_without_hub(printed):
 def plain_frog():
     """The demo's image as plain diffusers makes it, from the files that the demo downloaded."""
     repository = CachedRepository(ROOT / ".local/hub-cache", REPOSITORY)
-    pipeline = load_plain(repository.find("main", selection.pipeline(REPOSITORY, None)).path)
+    pipeline = load_plain(
+        repository.find("main", selection.pipeline(REPOSITORY, Model(uri=f"hf://{REPOSITORY}"))).path
+    )
     return plain(pipeline, {"num_inference_steps": 50}, seed=6)[0]

@@ -56,7 +56,7 @@ class ModelEntry(Record):
         fields = config.fields_of(pinned)
         for section, live in LIVE_FIELDS.items():
             fields[section] = {key: each for key, each in fields.get(section, {}).items() if key not in live}
-        return fields
+        return fields | {"links": pins.of_links(self.pins)}
 
 
 class LiveConfig(Record):

@@ -449,8 +449,8 @@ class Reason(StrEnum):
         "ModelNotFound",
         ReasonKind.FATAL,
         "There is no diffusers pipeline at model.uri, or no LoRA at a uri of model.loras.",
-        "Point model.uri at the folder or repository that holds model_index.json. For a LoRA, correct its "
-        "uri or weightName.",
+        "Point model.uri at the folder or repository that holds model_index.json or "
+        "modular_model_index.json. For a LoRA, correct its uri or weightName.",
     )
     MODEL_ACCESS_DENIED = (
         "ModelAccessDenied",

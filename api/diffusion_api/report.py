@@ -155,6 +155,8 @@ class Report(Record):
     revision: Name | None = None
     # From a preflight: the next few of `diffusion_api.pins`.
     pins: list[Name] | None = Field(None, max_length=MAX_ENTRIES)
+    # From a preflight: the commit of each repository that a modular index names.
+    links: dict[Name, Name] | None = Field(None, max_length=MAX_ENTRIES)
     percent: Count | None = None  # Of the current stage, where that is known.
     host_bytes: Count | None = None  # The host memory that the weights are planned to need.
     # The part of that which lets resident blocks leave the device for a large request.
@@ -234,6 +236,8 @@ class Report(Record):
                 cut = dict.fromkeys(_DETAILS)
             elif report.fallback_reasons:
                 cut = {"fallback_reasons": report.fallback_reasons[:-1]}
+            elif report.links:
+                cut = {"links": dict(list(report.links.items())[:-1])}
             elif report.device or report.pipeline or report.revision or report.needs:
                 cut = dict.fromkeys(("device", "pipeline", "revision", "needs"))
             elif (error := report.error) and len(error.message) + len(error.hint) > 128:

@@ -111,6 +111,11 @@ class Scheduler(Section):
     )
 
 
+def is_modular_class(name: object) -> bool:
+    """Whether this is the name of one of diffusers' modular pipelines."""
+    return isinstance(name, str) and name.endswith("ModularPipeline")
+
+
 class Model(Section):
     """`spec.model`: where the pipeline is, and how to load it."""
 
@@ -182,9 +187,14 @@ class Model(Section):
     components: dict[str, ComponentOverride] = Field(
         {},
         max_length=32,
-        description="Overrides of source, discovery and dtype, by name in model_index.json. A new name adds "
+        description="Overrides of source, discovery and dtype, by name in the model's index. A new name adds "
         "a component.",
     )
+
+    @property
+    def asks_for_modular(self) -> bool:
+        """Whether the spec alone shows that the pipeline is modular. Its index may then name repositories."""
+        return bool(self.workflows) or is_modular_class(self.pipeline_class)
 
     @property
     def uris(self) -> list[str]:
@@ -788,7 +798,7 @@ class Spec(WorkerSpec):
     @property
     def downloads(self) -> bool:
         """Whether the pods need a volume for downloads."""
-        return any(uri.parse(text).is_downloaded for text in self.model.uris)
+        return self.model.asks_for_modular or any(uri.parse(text).is_downloaded for text in self.model.uris)
 
     @property
     def claims(self) -> list[str]:

@@ -226,9 +226,10 @@ def _pool_warnings(spec: PoolSpec) -> Iterator[FieldError]:
 def _unused_model_fields(model: Model, caches_its_start: bool) -> Iterator[tuple[str, str]]:
     """The fields of `model` that its sources give no use to, each with the reason."""
     uris = [uri.parse(text) for text in model.uris]
-    downloads = any(each.is_downloaded for each in uris)
-    if model.token_secret_ref and not any(isinstance(each, uri.HubModel) for each in uris):
-        yield "tokenSecretRef", "unless a uri is hf://."
+    downloads = model.asks_for_modular or any(each.is_downloaded for each in uris)
+    uses_the_hub = model.asks_for_modular or any(isinstance(each, uri.HubModel) for each in uris)
+    if model.token_secret_ref and not uses_the_hub:
+        yield "tokenSecretRef", "unless a uri is hf://, or a modular pipeline's index names a repository."
     if model.credentials_secret_ref and not any(isinstance(each, uri.BucketModel) for each in uris):
         yield "credentialsSecretRef", "unless a uri names a bucket. For the Hub, use model.tokenSecretRef."
     if model.cache_claim_name and not (downloads or caches_its_start):

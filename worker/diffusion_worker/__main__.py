@@ -56,7 +56,9 @@ CacheDir = Annotated[Path, typer.Option(help="Where downloads are kept.")]
 Pinned = Annotated[
     str | None,
     typer.Option(
-        "--pins", help="Commits for the other hf:// URIs that can move, sorted by URI, with commas."
+        "--pins",
+        help="Commits for the other hf:// URIs that can move, sorted by URI, with commas. "
+        "Then URI=COMMIT for each repository that a modular index names.",
     ),
 ]
 TerminationLog = Annotated[Path | None, typer.Option(help="A file that gets the latest report.")]

@@ -5,7 +5,7 @@ Nothing changes a config afterwards. What a worker learns as it starts goes into
 """
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, Self
 
 from diffusion_api import pins, policy
@@ -76,6 +76,7 @@ class WorkerConfig:
     memory_budget: int | None
     open_limits: frozenset[str]  # The limits on a request's size that the user has not set.
     shares_device: bool = False  # It is a member's, so every weight must be able to leave the device.
+    link_commits: Mapping[str, str] = field(default_factory=dict)  # For the URIs that a modular index names.
 
     @classmethod
     def resolve(cls, spec: WorkerSpec, commit: str | None = None, others: Pins = ()) -> Self:
@@ -99,6 +100,7 @@ class WorkerConfig:
             store_policy=_store_policy(spec),
             memory_budget=None if budget is None else int(quantity(budget)),
             open_limits=_SIZE_LIMITS - spec.serving.limits.model_fields_set,
+            link_commits=pins.of_links(others),
         )
 
     def as_member(self) -> Self:

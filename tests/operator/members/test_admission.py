@@ -127,6 +127,14 @@ async def test_a_live_change_keeps_the_commits_that_are_known(pool):
     assert (pool.entries["a"].commit, pool.entries["a"].pins) == (COMMIT, ("2" * 40, "1" * 40))
 
 
+async def test_a_members_links_are_pinned_and_a_live_change_keeps_them(pool):
+    await pool.edit("a")
+    await pool.finish_preflight("a", links={"hf://owner/vae": "1" * 40})
+    await pool.edit("a", model={"loras": [{"name": "new", "uri": "hf://loras/new"}]})
+    await pool.finish_preflight("a", pins=["2" * 40], links={"hf://owner/vae": "3" * 40})
+    assert pool.entries["a"].pins == ("2" * 40, f"hf://owner/vae={'1' * 40}")
+
+
 async def test_any_other_change_resolves_the_commit_again(pool):
     await pool.add("a", model=HUB_MODEL)
     await pool.edit("a", quantization="int8")

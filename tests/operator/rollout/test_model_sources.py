@@ -90,6 +90,7 @@ def test_a_crowded_termination_message_keeps_the_commit_and_all_pins():
         **dict.fromkeys(("backend", "platform", "pipeline"), "n" * 128),
         revision=COMMIT,
         pins=[head_of(str(n)) for n in range(pins.PER_REPORT)],
+        links={f"hf://{n:a>200}/b": COMMIT for n in range(MAX_ENTRIES)},
         components=[ComponentReport(name="c", backing="checkpoint_mmap")] * MAX_ENTRIES,
         fallback_reasons=[finding] * MAX_ENTRIES,
     )
@@ -137,6 +138,38 @@ async def test_a_restart_checks_the_pins_and_keeps_them(cluster, run_jobs):
     assert option(job_container(cluster), "pins") == before
     await run_jobs()
     assert option(cluster.worker_container(), "pins") == before and "now" in str(cluster.deployment())
+
+
+async def test_the_repositories_that_an_index_names_are_pinned_until_the_config_changes(cluster):
+    async def pass_preflight(commit):
+        cluster.finish_preflight(report(links={"hf://owner/vae@v1": commit, "hf://a/b": "$(HF_TOKEN)"}))
+        await cluster.reconcile()
+        cluster.client.remove(POD, "preflight")
+        await cluster.roll_out()
+        return option(cluster.worker_container(), "pins")
+
+    pinned = f"hf://owner/vae@v1={'1' * 40}"
+    await cluster.apply(model={"uri": "pvc://m/h3", "workflows": ["t2va"]})
+    assert "--resolve-only" not in job_container(cluster)["args"]
+    assert await pass_preflight("1" * 40) == pinned
+    await cluster.apply(
+        podTemplate={"metadata": {"annotations": {"kubectl.kubernetes.io/restartedAt": "now"}}}
+    )
+    assert option(job_container(cluster), "pins") == pinned
+    assert await pass_preflight("2" * 40) == pinned
+    template = cluster.deployment()["spec"]["template"]
+    await cluster.apply(serving={"defaults": {"steps": 3}})
+    assert option(job_container(cluster), "pins") == pinned
+    assert (await pass_preflight("2" * 40), cluster.deployment()["spec"]["template"]) == (pinned, template)
+    await cluster.apply(quantization="int8")
+    assert await pass_preflight("2" * 40) == f"hf://owner/vae@v1={'2' * 40}"
+
+
+async def test_a_model_on_a_pvc_gets_its_cache_claim_once_its_index_names_a_repository(cluster):
+    await cluster.apply(model={"uri": "pvc://m/h3", "cacheClaimName": "cache"}, resources={"auto": True})
+    cluster.finish_preflight(report(links={"hf://owner/vae": COMMIT}))
+    await cluster.reconcile()
+    assert "/mnt/cache" in {mount["mountPath"] for mount in cluster.worker_container()["volumeMounts"]}
 
 
 async def test_going_back_keeps_the_pins_that_served(cluster, run_jobs):

@@ -11,7 +11,7 @@ from typing import Any
 from torch import nn
 
 from diffusion_api.reasons import Failure, Reason
-from diffusion_api.spec import Model
+from diffusion_api.spec import ComponentOverride, Model
 from diffusion_api.validation import suggest
 from diffusion_worker.pipelines.adapter import PipelineAdapter
 from diffusion_worker.pipelines.facts import recognition, sampling
@@ -59,8 +59,10 @@ def inspect_pipeline(files: ModelFiles, model: Model) -> PipelineInfo:
     weightless = {
         name for name in entries.keys() - models if layout.is_modular and _names_class(entries[name])
     }
+    for name in sorted(weightless & set(model.components)):
+        _check_only_a_source(name, model.components[name])
     added = sorted(set(files.components) & taken - {*models, *weightless})
-    for name in sorted(set(model.components) - {*models, *added, *(weightless & set(files.components))}):
+    for name in sorted(set(model.components) - {*models, *added, *weightless}):
         advice = (
             "To add it, set model.pipelineClass to one that takes it." if name in files.components else ""
         )
@@ -88,6 +90,12 @@ def inspect_pipeline(files: ModelFiles, model: Model) -> PipelineInfo:
     known = recognition.recognise(recognition.gather(model, adapter.name, dits, index, scheduler))
     resolved = recognition.with_needed_settings(resolved, known, scheduler)
     return PipelineInfo(adapter, components, resolved, files.loras, known, files.missing_loras)
+
+
+def _check_only_a_source(name: str, override: ComponentOverride) -> None:
+    if not override.uri or override != ComponentOverride(uri=override.uri, weightName=override.weight_name):
+        message = f"model.components.{name}: it has no weights, so it takes only a uri and a weightName."
+        raise Failure(Reason.INVALID_COMPONENT_OVERRIDE, message, name)
 
 
 def _require_components(adapter: PipelineAdapter, present: Collection[str]) -> None:
@@ -130,6 +138,8 @@ def _inspect(
 ) -> Component:
     """One component, from wherever the spec says that it comes."""
     base_folder, own = layout.base_folder(name), files.components.get(name)
+    if not own and (linked := files.linked.get(name)) and linked.path.is_file():
+        own = linked
     if own and own.path.is_dir():
         kind = composition.class_of_folder(name, own.path, base_class, base_folder)
         return inspect_folder(name, kind, {name: own.path}, options, own.headers_only)
@@ -163,8 +173,14 @@ def _model_class(layout: PipelineLayout, name: str, entry: Any) -> type | None:
     if not _names_class(entry):
         return None
     entry_class = libraries.stock_class(str(entry[0]), str(entry[1]))
+    holds_weights = layout.is_modular and layout.entries[name].has_weights
+    if entry_class and holds_weights and entry_class.__name__.startswith("AutoModel"):
+        own = layout.replaced.get(name)
+        entry_class = libraries.chosen_class(
+            entry_class, own if own and own.is_dir() else layout.base_folder(name), name
+        )
     is_model = bool(entry_class and issubclass(entry_class, nn.Module))
-    if not entry_class or (is_model and not libraries.library_of(entry_class)):
+    if not entry_class or ((is_model or holds_weights) and not libraries.library_of(entry_class)):
         message = f"{name} is a {entry[0]}.{entry[1]}, which is no stock class of diffusers or transformers."
         raise Failure(Reason.PIPELINE_UNSUPPORTED, message, name)
     if is_model and layout.is_modular and name in layout.replaced:

@@ -34,6 +34,7 @@ def download_bytes(model: Model, files: ModelFiles) -> int:
         (model.config_uri or model.uri, files.root),
         *([(model.uri, files.checkpoint.path)] if files.checkpoint else []),
         *((model.components[name].uri, found.path) for name, found in files.components.items()),
+        *((found.link and found.link.uri, found.path) for found in files.linked.values()),
         *((lora_uris[lora.name], lora.path) for lora in files.loras),
     ]
     places = [path for text, path in parts if text and uri.parse(text).is_downloaded]

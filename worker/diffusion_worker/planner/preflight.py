@@ -1,5 +1,6 @@
 """The preflight, which the operator runs before a rollout to find out whether a worker would start."""
 
+import logging
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -15,15 +16,35 @@ from diffusion_worker.config import WorkerConfig
 from diffusion_worker.sources import lora_folder, model_files
 from diffusion_worker.sources.base import Folders
 from diffusion_worker.sources.model_files import ModelFiles
+from diffusion_worker.sources.pipeline_index import MODULAR_INDEX
 from diffusion_worker.sources.registry import source_for
+
+log = logging.getLogger(__name__)
 
 
 def resolve_commit(spec: WorkerSpec, known: Pins = ()) -> Report:
     """A report that has only the model's current revision, and the pins that follow the `known` ones."""
     revision = source_for(spec.model.uri).current_revision()
+    found = _next_pins(spec, known)
+    links = _link_commits(WorkerConfig.resolve(spec, revision, (*known, *found)))
     return Report(
-        stage=Stage.FETCHING, revision=revision, pins=_next_pins(spec, known) or None, fallback_reasons=[]
+        stage=Stage.FETCHING, revision=revision, pins=found or None, links=links or None, fallback_reasons=[]
     )
+
+
+def _link_commits(config: WorkerConfig) -> dict[str, str]:
+    """The commits of what a modular index names. A worker reports any fault in the model itself."""
+    model = config.model
+    with tempfile.TemporaryDirectory() as scratch:
+        folders = Folders(Path(scratch), Path(scratch))  # Such a Job mounts no PVC.
+        try:
+            if MODULAR_INDEX in source_for(model.config_uri or model.uri).list_files(folders):
+                return model_files.fetch_headers(
+                    model, folders, Path(scratch), config.link_commits
+                ).link_commits
+        except Failure as failure:
+            log.info("The model's index was not read. %s", failure)
+    return {}
 
 
 def _next_pins(spec: WorkerSpec, known: Pins) -> list[str]:
@@ -43,7 +64,7 @@ def _next_pins(spec: WorkerSpec, known: Pins) -> list[str]:
             return ""
 
     with ThreadPoolExecutor(8, "pins") as pool:
-        return list(pool.map(resolve, pins.movable(spec.model)[len(known) :][: pins.PER_REPORT]))
+        return list(pool.map(resolve, pins.movable(spec.model)[len(pins.listed(known)) :][: pins.PER_REPORT]))
 
 
 def check(
@@ -59,11 +80,14 @@ def check(
         lora_folder.list_loras(config.model.lora_folder, folders)
     with tempfile.TemporaryDirectory() as scratch:
         if fetch:
-            files = model_files.fetch(config.model, folders, lambda _: None)
+            files = model_files.fetch(config.model, folders, lambda _: None, config.link_commits)
         else:
-            files = model_files.fetch_headers(config.model, folders, Path(scratch) / "model")
+            files = model_files.fetch_headers(
+                config.model, folders, Path(scratch) / "model", config.link_commits
+            )
             files = replace(files, loras=model_files.sample_loras(config.model.loras, folders, Path(scratch)))
-        return plan(config, files, memory_limit).model_copy(update={"pins": found or None})
+        commits = {"pins": found or None, "links": files.link_commits or None}
+        return plan(config, files, memory_limit).model_copy(update=commits)
 
 
 def plan(config: WorkerConfig, files: ModelFiles, memory_limit: int | None = None) -> Report:

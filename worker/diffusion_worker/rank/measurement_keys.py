@@ -8,22 +8,19 @@ import dataclasses
 import hashlib
 import json
 import os
-import sys
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
 
-import diffusion_api
-import diffusion_worker
 from diffusion_worker.config import WorkerConfig
 from diffusion_worker.lora.survey import survey
 from diffusion_worker.pipelines.pipeline_info import PipelineInfo
 from diffusion_worker.planner.memory_plan import MemoryPlan
 from diffusion_worker.platforms.base import Platform
+from diffusion_worker.software import software_digest
 from diffusion_worker.sources.model_files import ModelFiles
 from diffusion_worker.weights.component import Component
 
@@ -41,17 +38,19 @@ _PLACES = ("_VISIBLE_DEVICES", "_DIR")  # Those with these endings only say whic
 
 def of_start(config: WorkerConfig, info: PipelineInfo, files: ModelFiles, platform: Platform) -> object:
     """What holds for all measurements of one rank's start."""
-    configs = files.root.glob("*/*config.json")
+    configs = {str(path.relative_to(files.root)): path for path in files.root.glob("*/*config.json")}
+    for name, found in {**files.linked, **files.components}.items():
+        configs |= {f"{name}/{path.name}": path for path in found.path.glob("*config.json")}
     variables = {k: v for k, v in os.environ.items() if k.startswith(_VARIABLES) and not k.endswith(_PLACES)}
     return {
-        "software": _software(),
+        "software": software_digest(),
         "variables": variables,
         "device": platform.identity(),
         "spec": _of_spec(config),
         "pipeline": [info.adapter.name, dataclasses.replace(info.sampling, summary=None)],
         "index": _without_provenance(info.adapter.index),
         # Those of the models count below, since their folders here may be unused.
-        "configs": {str(p.relative_to(files.root)): _read(p) for p in configs if p.name != "config.json"},
+        "configs": {label: _read(path) for label, path in configs.items() if path.name != "config.json"},
         "components": [_of_component(component) for component in info.components],
         "loras": _of_loras(config, info),
     }
@@ -80,6 +79,7 @@ def _plain(value: Any) -> object:
 def _of_spec(config: WorkerConfig) -> object:
     model = config.model
     return vars(config) | {
+        "link_commits": None,
         "model": model.model_dump(mode="json", exclude=_NOT_OF_THE_MODEL),
         "overrides": {name: own.model_dump(exclude=_SOURCE) for name, own in model.components.items()},
         "serving": config.serving.model_dump(mode="json", exclude=_NOT_OF_A_PIPELINE),
@@ -118,14 +118,3 @@ def _without_provenance(config: object) -> object:
     # diffusers lists the settings that it has filled in, in the order of a set.
     ignored = {*_PROVENANCE, "_use_default_values"}
     return {str(key): _without_provenance(value) for key, value in config.items() if key not in ignored}
-
-
-@cache
-def _software() -> str:
-    """Python, every installed package, and our own source, which changes more often than its version."""
-    packages = sorted({found.name for entry in sys.path for found in Path(entry).glob("*.dist-info")})
-    source = hashlib.sha256()
-    for package in (diffusion_api, diffusion_worker):
-        for path in sorted(Path(package.__path__[0]).rglob("*.py")):
-            source.update(path.read_bytes())
-    return digest([sys.version, packages, source.hexdigest()])

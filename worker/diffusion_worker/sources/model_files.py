@@ -1,6 +1,6 @@
 """Fetches everything that a spec's `model` names, each part from its own source."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from contextvars import copy_context
@@ -15,10 +15,18 @@ from diffusion_api.fields import quantity
 from diffusion_api.reasons import Failure, Reason
 from diffusion_api.spec import ComponentOverride, Lora, Model
 from diffusion_worker.requests.params import LoraFile
-from diffusion_worker.sources import cache_ledger, hub_download, pipeline_index, selection, weight_files
+from diffusion_worker.sources import (
+    cache_ledger,
+    hub_download,
+    needed_components,
+    pipeline_index,
+    selection,
+    weight_files,
+)
 from diffusion_worker.sources.base import Fetched, Folders, ModelSource, Progress, Selection
 from diffusion_worker.sources.overall_progress import OverallProgress
-from diffusion_worker.sources.pipeline_layout import PipelineLayout
+from diffusion_worker.sources.pipeline_index import HubLink, IndexEntry, NamesIn, PipelineIndex
+from diffusion_worker.sources.pipeline_layout import PipelineLayout, local_names
 from diffusion_worker.sources.registry import source_for
 
 T = TypeVar("T")
@@ -33,6 +41,7 @@ class WeightsLocation:
     path: Path
     revision: str | None = None
     headers_only: bool = False
+    link: HubLink | None = None  # Set if a modular index names the place, and not the spec.
 
 
 @dataclass(frozen=True)
@@ -53,23 +62,37 @@ class ModelFiles:
 
     def layout(self, model: Model) -> PipelineLayout:
         """Which index is in use, and where each component lies."""
-        names = selection.names_under(self.root)
         with _naming_unreadable_files():
-            index = pipeline_index.read(model.uri, names, self.root.joinpath, model.pipeline_class)
+            index = _index_in(self.root, model)
             return PipelineLayout.of(self.root, index, _paths(self.linked), _paths(self.components))
 
     @property
     def folders(self) -> list[Path]:
         """The folders that hold the models' configs."""
-        return [self.root, *(own.path for own in self.components.values() if own.path.is_dir())]
+        others = (*self.components.values(), *self.linked.values())
+        return [self.root, *(other.path for other in others if other.path.is_dir())]
+
+    @property
+    def link_commits(self) -> dict[str, str]:
+        """The commit that was read of each branch or tag that the index names."""
+        return {
+            found.link.uri: found.revision
+            for found in self.linked.values()
+            if found.link and found.revision and uri.parse(found.link.uri).revision_can_move
+        }
 
 
 def _paths(locations: Mapping[str, WeightsLocation]) -> dict[str, Path]:
     return {name: location.path for name, location in locations.items()}
 
 
-def fetch(model: Model, folders: Folders, progress: Progress) -> ModelFiles:
-    """Everything, whole. What is in the cache is kept from pruning: see `cache_ledger.hold`."""
+def fetch(
+    model: Model, folders: Folders, progress: Progress, link_commits: Mapping[str, str] = {}
+) -> ModelFiles:
+    """Everything, whole. What is in the cache is kept from pruning: see `cache_ledger.hold`.
+
+    `link_commits` pins the repositories that a modular index names.
+    """
     lora_count = sum(uri.parse(lora.uri).is_downloaded for lora in model.loras)
     download_count = sum(uri.parse(text).is_downloaded for text in model.fixed_uris)
     overall = OverallProgress(progress, download_count - lora_count, lora_count)
@@ -91,16 +114,17 @@ def fetch(model: Model, folders: Folders, progress: Progress) -> ModelFiles:
                 raise
             return failure
 
-    if download_count:
-        hub_download.remove_partial_files(folders.cache)
+    hub_download.remove_partial_files(folders.cache)
     loras = _side_by_side(lora_or_failure, model.loras)
     missing = {
         lora.name: why for lora, why in zip(model.loras, loras, strict=True) if isinstance(why, Failure)
     }
-    files = _gather(model, folders, whole, tuple(file for file in loras if isinstance(file, LoraFile)))
-    if download_count:
+    files = _gather(model, folders, whole, link_commits, overall.expect_linked)
+    if download_count or files.linked:
         _prune(model, folders)
-    return replace(files, missing_loras=missing)
+    return replace(
+        files, loras=tuple(file for file in loras if isinstance(file, LoraFile)), missing_loras=missing
+    )
 
 
 def fetch_lora(lora: Lora, model: Model, folders: Folders) -> LoraFile:
@@ -128,24 +152,22 @@ def _prune(model: Model, folders: Folders) -> None:
         cache_ledger.prune(folders.cache, int(quantity(model.cache_max_size)))
 
 
-def fetch_headers(model: Model, folders: Folders, scratch: Path) -> ModelFiles:
+def fetch_headers(
+    model: Model, folders: Folders, scratch: Path, link_commits: Mapping[str, str] = {}
+) -> ModelFiles:
     """Enough to plan from, with no weights downloaded. LoRAs are left out."""
-    return _gather(model, folders, _header_fetcher(folders, scratch), ())
+    own_notes = replace(folders, cache=scratch / "cache")  # The real cache may be another user's to fill.
+    return _gather(model, own_notes, _header_fetcher(folders, scratch), link_commits, lambda _: None)
 
 
 def weight_paths(model: Model, files: ModelFiles) -> list[Path]:
     """The weight files that loading is likely to read. It leaves any error in them for planning to report."""
-    places = [
-        (
-            files.root,
-            selection.pipeline(
-                "", model.variant, files.components, not files.checkpoint, model.pipeline_class
-            ),
-        )
-    ]
+    # Which of a local folder's models a few workflows need is not known before diffusers is imported.
+    is_known = not model.workflows or uri.parse(model.config_uri or model.uri).is_downloaded
+    places = [(files.root, selection.pipeline("", model))] if is_known else []
     places += [
         (own.path, selection.component("", name, None, model.variant))
-        for name, own in files.components.items()
+        for name, own in {**files.linked, **files.components}.items()
     ]
     paths = [files.checkpoint.path] if files.checkpoint else []
     for place, wanted in places:
@@ -181,8 +203,21 @@ def _side_by_side(get: Callable[[Lora], T], loras: Sequence[Lora]) -> tuple[T, .
             pool.shutdown(cancel_futures=True)
 
 
-def _gather(model: Model, folders: Folders, get: _Fetch, loras: tuple[LoraFile, ...]) -> ModelFiles:
+def _gather(
+    model: Model,
+    folders: Folders,
+    get: _Fetch,
+    link_commits: Mapping[str, str],
+    expect_linked: Callable[[int], None],
+) -> ModelFiles:
+    """All but the LoRAs."""
     replaced = {name: override for name, override in model.components.items() if override.uri}
+
+    def needed(index: PipelineIndex, names_in: NamesIn) -> Collection[str]:
+        used = needed_components.find(index.in_standard_form(names_in, replaced), model, folders.cache)
+        expect_linked(len(used.intersection(index.links(names_in, not model.config_uri))))
+        return used
+
     with _naming_unreadable_files():
         checkpoint = None
         if model.config_uri:
@@ -191,31 +226,86 @@ def _gather(model: Model, folders: Folders, get: _Fetch, loras: tuple[LoraFile, 
             path = _chosen_file(source, found, wanted, folders)
             checkpoint = WeightsLocation(path, found.revision, found.headers_only)
         origin = model.config_uri or model.uri
-        base = get(
-            source_for(origin),
-            selection.pipeline(origin, model.variant, replaced, not checkpoint, model.pipeline_class),
-        )
-        if set(top := _top_names(base.path)).isdisjoint(pipeline_index.INDEXES) or base.path.is_file():
-            raise pipeline_index.no_index(origin, top)
+        base = get(source_for(origin), selection.pipeline(origin, model, needed))
+        if base.path.is_file():
+            raise pipeline_index.no_index(origin, [base.path.name])
+        index = _index_in(base.path, model)
         components = {
-            name: _component(name, override, model.variant, folders, get)
+            name: _component(name, override, index, model.variant, folders, get)
             for name, override in replaced.items()
         }
+        names_in, linked = partial(local_names, base.path), {}
+        links = index.links(names_in, weights=not checkpoint)
+        # Of a component that the spec replaces, only a single file may still need the base's config.
+        for name, own in components.items():
+            if name in links and (
+                _has_config(own.path) or links[name].file or name not in index.links(names_in, False)
+            ):
+                del links[name]
+        for name in sorted(links.keys() & needed(index, names_in)) if links else ():
+            text = _at_its_commit(links[name].uri, link_commits, origin, base.revision)
+            weights = not checkpoint and name not in components
+            linked[name] = _linked(index.entries[name], links[name], text, model.variant, weights, get)
     revision = checkpoint.revision if checkpoint else base.revision
-    return ModelFiles(base.path, revision, loras, base.headers_only, folders.claims, checkpoint, components)
+    return ModelFiles(
+        base.path, revision, (), base.headers_only, folders.claims, checkpoint, components, linked=linked
+    )
+
+
+def _index_in(root: Path, model: Model) -> PipelineIndex:
+    origin = model.config_uri or model.uri
+    return pipeline_index.read(origin, local_names(root, ""), root.joinpath, model.pipeline_class)
+
+
+def _has_config(path: Path) -> bool:
+    return path.is_dir() or path.with_name("config.json").is_file()
+
+
+def _at_its_commit(text: str, link_commits: Mapping[str, str], origin: str, revision: str | None) -> str:
+    """An index that names its own repository, and no revision, means the commit that it is part of."""
+    commit = revision if text == origin.partition("@")[0] else link_commits.get(text)
+    return (commit and uri.parse(text).at(commit)) or text
+
+
+def _linked(
+    entry: IndexEntry, link: HubLink, text: str, variant: str | None, weights: bool, get: _Fetch
+) -> WeightsLocation:
+    name = entry.name
+    if link.file and weights:
+        wanted = selection.component(text, name, link.file, variant)
+    else:
+        folder = link.file.rpartition("/")[0] if link.file else link.subfolder
+        wanted = selection.part(text, entry, [folder], variant, weights)
+    fix = f" To take it from elsewhere, set model.components.{name}.uri."
+    with _naming(f"The index takes {name} from {link.uri}", name, fix):
+        found = get(source_for(text), wanted)
+    assert found.names
+    first = found.path / found.names[0]
+    path = first.parent if first.suffix == ".json" else first
+    return WeightsLocation(path, found.revision, found.headers_only, link)
 
 
 def _component(
-    name: str, override: ComponentOverride, variant: str | None, folders: Folders, get: _Fetch
+    name: str,
+    override: ComponentOverride,
+    index: PipelineIndex,
+    variant: str | None,
+    folders: Folders,
+    get: _Fetch,
 ) -> WeightsLocation:
     assert override.uri
-    with _naming(f"model.components.{name}", name):
+    entry = index.entries.get(name)
+    if index.is_modular and entry and not entry.has_weights:
+        places = [override.weight_name] if override.weight_name else [name, ""]
+        wanted = selection.part(override.uri, entry, places, None)
+    else:
         wanted = selection.component(override.uri, name, override.weight_name, variant)
+    with _naming(f"model.components.{name}", name):
         found = get(source := source_for(override.uri), wanted)
         path = _chosen_file(source, found, wanted, folders)
-    # A selection starts with the one file, or with the config.json of a model's folder.
+    # A selection starts with the one file, or with the config of a component's folder.
     return WeightsLocation(
-        path.parent if path.name == "config.json" else path, found.revision, found.headers_only
+        path.parent if path.suffix == ".json" else path, found.revision, found.headers_only
     )
 
 
@@ -236,17 +326,13 @@ def _chosen_file(source: ModelSource[Any], found: Fetched, wanted: Selection, fo
     return path
 
 
-def _top_names(path: Path) -> list[str]:
-    return [entry.name for entry in path.iterdir()] if path.is_dir() else [path.name]
-
-
 @contextmanager
-def _naming(subject: str, component: str | None = None) -> Iterator[None]:
+def _naming(subject: str, component: str | None = None, fix: str = "") -> Iterator[None]:
     """Say in a Failure which part of the model it concerns."""
     try:
         yield
     except Failure as failure:
-        raise Failure(failure.reason, f"{subject}: {failure.message}", component) from None
+        raise Failure(failure.reason, f"{subject}: {failure.message}{fix}", component) from None
 
 
 @contextmanager

@@ -14,8 +14,13 @@ class OverallProgress:
     def __init__(self, progress: Progress, models: int, loras: int) -> None:
         self._progress, self._lock, self._last = progress, threading.Lock(), -1
         self._lora_share = _LORAS_SHARE / max(loras, 1)
-        self._total = models + self._lora_share * loras
+        self._of_the_spec = self._total = models + self._lora_share * loras
         self._done: dict[Hashable, float] = {}
+
+    def expect_linked(self, count: int) -> None:
+        """Make room for the parts that only the model's index names."""
+        with self._lock:
+            self._total = self._of_the_spec + count
 
     def advance(self, part: Hashable, is_lora: bool, percent: int) -> None:
         share = self._lora_share if is_lora else 1

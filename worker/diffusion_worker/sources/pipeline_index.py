@@ -10,16 +10,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from diffusion_api import uri
+from diffusion_api import pins, uri
 from diffusion_api.reasons import Failure, Reason
+from diffusion_api.spec import is_modular_class
 from diffusion_worker.sources import weight_files
 
 STANDARD_INDEX, MODULAR_INDEX = "model_index.json", "modular_model_index.json"
+CUSTOM_BLOCKS = "modular_config.json"  # It names a module of the repository that defines the blocks.
 INDEXES = (STANDARD_INDEX, MODULAR_INDEX)
 NamesIn = Callable[[str], Collection[str]]  # The names in a folder under the index's own, which is "".
 # The classes that have no weights, by library and name, and the files that show that a folder holds one.
 _WEIGHTLESS = (
-    ("transformers", "Tokenizer(Fast)?$|Backend$", ("tokenizer_config.json", "tokenizer.json")),
+    ("transformers", "Tokenizer(Fast|Base)?$|Backend$", ("tokenizer_config.json", "tokenizer.json")),
     ("transformers", "Processor|FeatureExtractor", ("preprocessor_config.json", "processor_config.json")),
     ("transformers", "Processor", ("video_preprocessor_config.json", "tokenizer_config.json")),
     ("diffusers", "Scheduler", ("scheduler_config.json",)),
@@ -72,9 +74,13 @@ class IndexEntry:
         return tuple(
             file
             for library, pattern, files in _WEIGHTLESS
-            if library == self.package.partition(".")[0] and re.search(pattern, self.class_name)
+            if library == self._library and re.search(pattern, self.class_name)
             for file in files
         )
+
+    @property
+    def _library(self) -> str:
+        return "transformers" if self.package.partition(".")[0] == "transformers" else "diffusers"
 
     @property
     def link(self) -> HubLink | None:
@@ -85,7 +91,7 @@ class IndexEntry:
         text = f"hf://{repository}" + (f"@{revision}" if revision else "")
         # save_pretrained("out") writes "out", so a name with no owner is a folder and no repository.
         is_repository = repository.count("/") == 1 and "@" not in repository and ".." not in text
-        if not (is_repository and len(text) <= 256 and uri.is_well_formed(text)):
+        if not (is_repository and len(text) <= pins.MAX_LINK_LENGTH and uri.is_well_formed(text)):
             return None
         if file:
             return HubLink(text, file=file) if _stays_inside(file) else None
@@ -114,16 +120,31 @@ class PipelineIndex:
         if entry.subfolder is None:  # As in diffusers, one that has no folder of its own lies in the root.
             return name if names_in(name) else ""
         # A model without its weights is still taken from here if it is nowhere else, and reported as such.
-        weights = weights and entry.has_weights and entry.link is not None
-        owner = self.entries.get(entry.subfolder, entry)
-        is_anothers = entry.link is not None and owner.place != entry.place
-        named = [] if is_anothers or not _stays_inside(entry.subfolder) else [entry.subfolder]
-        for folder in named if entry.link else [*filter(None, named), name, *named]:
+        link = entry.link
+        weights = weights and entry.has_weights and link is not None
+        named = [entry.subfolder] if _stays_inside(entry.subfolder) and self._may_use_subfolder(entry) else []
+        # save_pretrained writes a folder of the component's name, even where it leaves the entry as it was.
+        for folder in named if link and not link.file else [*filter(None, named), name, *named]:
             inside = names_in(folder)
             has_weights = weight_files.candidates(inside, None, "diffusers") or weight_files.variants(inside)
             if set(entry.configs).intersection(inside) and (has_weights or not weights):
                 return folder
         return None
+
+    def links(self, names_in: NamesIn, weights: bool = True) -> dict[str, HubLink]:
+        """The components that are not beside the index but in a repository that it names."""
+        return {
+            name: entry.link
+            for name, entry in self.entries.items()
+            if entry.link and self.folder_beside(name, names_in, weights) is None
+        }
+
+    def _may_use_subfolder(self, entry: IndexEntry) -> bool:
+        """Two repositories may have a subfolder of one name. The one that is here is only one component's."""
+        if owner := self.entries.get(entry.subfolder or ""):
+            return owner.place == entry.place or not (entry.link or entry.has_weights)
+        rivals = [other for other in self.entries.values() if other.subfolder == entry.subfolder]
+        return all(other.place in (None, entry.place) for other in rivals if other.configs == entry.configs)
 
     def in_standard_form(self, names_in: NamesIn, replaced: Collection[str]) -> dict[str, Any]:
         """As in model_index.json: a component is [library, class], or [None, None] if nothing gives it."""
@@ -141,6 +162,7 @@ def read(
     """The index among the files of `origin`. Of two, the modular one is used only for a modular class."""
     present = [file for file in INDEXES if file in names]
     if not present:
+        _refuse_custom_blocks(origin, names, fetch)
         raise no_index(origin, {name.partition("/")[0] for name in names})
     file = present[-1 if is_modular_class(pipeline_class) else 0]
     content = weight_files.read_json(fetch(file))
@@ -154,6 +176,8 @@ def read(
             f"a {MODULAR_INDEX}. Remove model.pipelineClass, or set it to a modular class."
         )
         raise Failure(Reason.PIPELINE_UNSUPPORTED, message)
+    if is_modular:
+        _refuse_custom_blocks(origin, names, fetch)
     found = (_entry(file, name, value, is_modular) for name, value in content.items())
     entries = {entry.name: entry for entry in found if entry}
     settings = {name: value for name, value in content.items() if name not in entries}
@@ -168,8 +192,12 @@ def no_index(origin: str, top_names: Collection[str]) -> Failure:
     return Failure(Reason.MODEL_NOT_FOUND, message)
 
 
-def is_modular_class(class_name: object) -> bool:
-    return isinstance(class_name, str) and class_name.endswith("ModularPipeline")
+def _refuse_custom_blocks(origin: str, names: Collection[str], fetch: Callable[[str], Path]) -> None:
+    if CUSTOM_BLOCKS in names and "auto_map" in weight_files.read_json(fetch(CUSTOM_BLOCKS)):
+        message = (
+            f"{origin} has custom blocks, which its {CUSTOM_BLOCKS} names. A worker runs no remote code."
+        )
+        raise Failure(Reason.PIPELINE_UNSUPPORTED, message)
 
 
 def _entry(file: str, name: str, value: object, is_modular: bool) -> IndexEntry | None:
@@ -180,7 +208,7 @@ def _entry(file: str, name: str, value: object, is_modular: bool) -> IndexEntry 
     if not (is_modular and len(value) == 3 and isinstance(spec := value[2], dict)):
         return None
     place = spec.get("pretrained_model_name_or_path") or spec.get("repo")
-    fields = [place, spec.get("subfolder") or "", spec.get("variant"), spec.get("revision")]
+    fields: list[Any] = [place, spec.get("subfolder") or "", spec.get("variant"), spec.get("revision")]
     if (
         not _PLAIN_NAME.fullmatch(name)
         or name in (".", "..")
@@ -190,7 +218,7 @@ def _entry(file: str, name: str, value: object, is_modular: bool) -> IndexEntry 
         raise Failure(Reason.CHECKPOINT_CORRUPT, message)
     place, subfolder, variant, revision = fields
     # diffusers loads the hinted class. The class that was saved says what an Auto class would choose.
-    classes = [each for each in (spec.get("type_hint"), value[:2]) if _is_class(each)]
+    classes: list[Any] = [each for each in (spec.get("type_hint"), value[:2]) if _is_class(each)]
     classes.sort(key=lambda each: bool(re.match("Auto[A-Z]", each[1])))
     package, class_name = classes[0] if classes else ("diffusers", "AutoModel")
     subfolder = subfolder.removeprefix("./").removesuffix("/")

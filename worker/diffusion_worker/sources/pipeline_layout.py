@@ -29,9 +29,9 @@ class PipelineLayout:
     def of(
         cls, root: Path, index: PipelineIndex, linked: Mapping[str, Path], replaced: Mapping[str, Path]
     ) -> Self:
-        """`linked` has the folders of the components that were fetched from other repositories."""
+        """`linked` has the folders or single files that were fetched from other repositories."""
         names_in = partial(local_names, root)
-        bases = {name: linked.get(name) or _beside(root, index, name) for name in index.entries}
+        bases = {name: _base(root, index, name, linked.get(name)) for name in index.entries}
         content = index.in_standard_form(names_in, replaced)
         return cls(root, index.is_modular, content, index.file, bases, replaced, index.entries)
 
@@ -54,6 +54,22 @@ def local_names(root: Path, folder: str) -> list[str]:
     with suppress(FileNotFoundError, NotADirectoryError):
         return [path.name for path in (root / folder).iterdir()]
     return []
+
+
+def _base(root: Path, index: PipelineIndex, name: str, linked: Path | None) -> Path | Failure:
+    if linked is None:
+        return _beside(root, index, name)
+    if linked.is_dir():
+        return linked
+    if isinstance(beside := _beside(root, index, name), Path):
+        return beside
+    if linked.with_name("config.json").is_file():
+        return linked.parent
+    message = (
+        f"{index.file} takes {name} from the single file {linked.name}, which has no config.json beside it. "
+        f"Put one in the folder {name}/ beside the index, or set model.components.{name}.uri to a folder."
+    )
+    return Failure(Reason.CHECKPOINT_FILE_MISSING, message, name)
 
 
 def _beside(root: Path, index: PipelineIndex, name: str) -> Path | Failure:

@@ -1,47 +1,74 @@
 """Which of the files under a URI are needed. It works on names, and reads only small JSON files."""
 
+import hashlib
+import json
 import os
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import astuple
 from functools import partial
+from itertools import product
 from pathlib import Path, PurePosixPath
 
 from diffusion_api.reasons import Failure, Reason
+from diffusion_api.spec import Model
 from diffusion_worker.sources import pipeline_index, weight_files
 from diffusion_worker.sources.base import Selection
-from diffusion_worker.sources.pipeline_index import IndexEntry, PipelineIndex
+from diffusion_worker.sources.pipeline_index import IndexEntry, NamesIn, PipelineIndex
 
 # The file types of configs, tokenizers and processors. Code is never fetched.
 _SUPPORT_FILES = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".spm")
+Needed = Callable[[PipelineIndex, NamesIn], Collection[str]]  # Gives the components that will be loaded.
 PEFT_WEIGHTS, PEFT_CONFIG = "adapter_model.safetensors", "adapter_config.json"
 
 
-def pipeline(
-    origin: str,
-    variant: str | None,
-    replaced: Collection[str] = (),
-    weights: bool = True,
-    pipeline_class: str | None = None,
-) -> Selection:
-    """A pipeline's configs, and the weights of those components that do not come from elsewhere."""
+def pipeline(origin: str, model: Model, needed: Needed | None = None) -> Selection:
+    """A pipeline's configs, and the weights of those components that do not come from elsewhere.
+
+    Of a modular pipeline's components, only those that are `needed` get their weights.
+    """
+    replaced = {name for name, override in model.components.items() if override.uri}
 
     def choose(names: Collection[str], fetch: Callable[[str], Path]) -> list[str]:
-        index = pipeline_index.read(origin, names, fetch, pipeline_class)
-        weighted = {name for name in index.entries if weights and name not in replaced}
-        # Both indexes are needed to tell again which of them is in use.
-        both = pipeline_index.INDEXES if index.is_modular else [index.file]
-        chosen = [file for file in both if file in names]
+        index = pipeline_index.read(origin, names, fetch, model.pipeline_class)
+        names_in_folder = partial(_names_in_folder, names)
+        used = needed(index, names_in_folder) if needed and index.is_modular else index.entries
+        weighted = set() if model.config_uri else set(used) - replaced - index.links(names_in_folder).keys()
+        # A later start reads these again, to tell which index is in use.
+        read = [*pipeline_index.INDEXES, pipeline_index.CUSTOM_BLOCKS] if index.is_modular else [index.file]
+        chosen = [file for file in read if file in names]
         for name, entry in index.entries.items():
             for prefix in _prefixes(index, name, names):
-                own = entry.variant_among(names_in(prefix, names), variant)
-                whole = name in weighted and entry.has_weights
-                needed = _needed(entry, prefix, own, names, fetch) if whole else _configs(prefix, names)
-                chosen += (prefix + file for file in needed)
+                chosen += _files_of(entry, prefix, model.variant, name in weighted, names, fetch)
         return list(dict.fromkeys(chosen))
 
     # The key of a whole pipeline is stored in caches: see `hub_first_layout.py`.
-    key = f"pipeline2-{variant or ''}" + "".join(f"-{name}" for name in sorted(replaced))
-    key = key if weights else "configs"
-    return Selection(f"{key}+modular" if pipeline_index.is_modular_class(pipeline_class) else key, choose)
+    key = f"pipeline2-{model.variant or ''}" + "".join(f"-{name}" for name in sorted(replaced))
+    key = "configs" if model.config_uri else key
+    if model.asks_for_modular:
+        key += "+" + _short([model.pipeline_class, sorted(model.workflows)])
+    return Selection(key, choose)
+
+
+def part(
+    origin: str, entry: IndexEntry, folders: Sequence[str], variant: str | None, weights: bool = True
+) -> Selection:
+    """A modular pipeline's component, in the first of `folders` that has it. Its config is chosen first."""
+
+    def choose(names: Collection[str], fetch: Callable[[str], Path]) -> list[str]:
+        prefixes = [f"{folder}/" if folder else "" for folder in folders]
+        for prefix, config in product(prefixes, entry.configs):
+            if prefix + config in names:
+                files = _files_of(entry, prefix, variant, weights, names, fetch)
+                return list(dict.fromkeys([prefix + config, *files]))
+        places = " or ".join(prefix or "its top folder" for prefix in prefixes)
+        message = f"{origin} has no {entry.configs[0]} in {places}, so it holds no {entry.class_name} there."
+        raise Failure(Reason.CHECKPOINT_FILE_MISSING, message, entry.name)
+
+    return Selection(f"part-{_short([astuple(entry), folders, variant, weights])}", choose)
+
+
+def _short(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
 
 
 def one_file(origin: str, weight_name: str | None, suffixes: tuple[str, ...]) -> Selection:
@@ -124,6 +151,22 @@ def _prefixes(index: PipelineIndex, name: str, names: Collection[str]) -> list[s
         return [] if folder is None else [""]
     others = {other.partition("/")[0] for other in names if "/" in other} - index.entries.keys()
     return [f"{member}/" for member in weight_files.member_folders(folder, others)]
+
+
+def _files_of(
+    entry: IndexEntry,
+    prefix: str,
+    variant: str | None,
+    weights: bool,
+    names: Collection[str],
+    fetch: Callable[[str], Path],
+) -> list[str]:
+    variant = entry.variant_among(names_in(prefix, names), variant)
+    whole = weights and entry.has_weights
+    return [
+        prefix + n
+        for n in (_needed(entry, prefix, variant, names, fetch) if whole else _configs(prefix, names))
+    ]
 
 
 def _names_in_folder(names: Collection[str], folder: str) -> list[str]:

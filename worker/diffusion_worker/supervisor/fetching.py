@@ -11,6 +11,7 @@ from diffusion_api import uri
 from diffusion_api.reasons import Failure, Reason, describe
 from diffusion_api.report import Report, Stage
 from diffusion_api.spec import Model
+from diffusion_worker.config import WorkerConfig
 from diffusion_worker.sources import lora_folder, model_files
 from diffusion_worker.sources.base import Folders
 from diffusion_worker.sources.cache_ledger import Lease
@@ -30,7 +31,7 @@ def _check_lora_folder(model: Model, folders: Folders) -> None:
 
 
 def start_fetch(
-    model: Model,
+    config: WorkerConfig,
     folders: Folders,
     lease: Lease,
     inspect: Callable[[ModelFiles], T],
@@ -39,6 +40,7 @@ def start_fetch(
     on_failure: Callable[[Failure], None],
 ) -> None:
     """`inspect` may read the files, since it runs on the thread. The other three run on the event loop."""
+    model = config.model
     on_loop, last_percent = asyncio.get_running_loop().call_soon_threadsafe, None
 
     def progress(percent: int) -> None:
@@ -52,7 +54,7 @@ def start_fetch(
             try:
                 if any(uri.parse(text).is_downloaded for text in model.fixed_uris):
                     progress(0)
-                files = model_files.fetch(model, folders, progress)
+                files = model_files.fetch(model, folders, progress, config.link_commits)
                 _check_lora_folder(model, folders)
                 found = inspect(files)
             except Failure as failure:

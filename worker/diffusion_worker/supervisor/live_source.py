@@ -117,17 +117,15 @@ class Manifest(LiveSource):
     def __init__(self, path: Path, started: Served, commit: str | None, pinned: Pins) -> None:
         super().__init__(path, started.pool)
         self._started, self._commit = started, commit
-        self._commits = dict(zip(pins.movable(started.spec.model), pinned, strict=False))
+        self._commits, self._links = pins.by_uri(started.spec.model, pinned), pins.of_links(pinned)
 
     def reading_of(self, served: Served) -> Reading:
         started = self._started
         if bool(served.pool) != bool(started.pool):
             raise Failure(Reason.RESTART_NEEDED, f"{started.name} in {self._path} is now of another kind.")
         if not served.pool:  # The flags' commits stay with their URIs, wherever those move in the list.
-            pinned = [self._commits.get(text, "") for text in pins.movable(served.spec.model)]
-            entry = ModelEntry.of(
-                served.name, served.spec, self._commit, tuple(pinned) if any(pinned) else ()
-            )
+            pinned = pins.of_model(served.spec.model, self._commits, self._links)
+            entry = ModelEntry.of(served.name, served.spec, self._commit, pinned)
             return Reading(self._wanted(LiveConfig(models=(entry,))))
         refused = {name: Wanted(failure) for name, failure in served.refused.items()}
         problem = None

@@ -139,9 +139,7 @@ class Loader:
 
         self._fetching.add(model)
         inspect = partial(self._pod.inspect, model)
-        start_fetch(
-            model.config.model, self._folders, model.lease, inspect, on_report, on_fetched, on_failure
-        )
+        start_fetch(model.config, self._folders, model.lease, inspect, on_report, on_fetched, on_failure)
 
     def _end_fetch(self, model: LoadedModel) -> None:
         self._fetching.remove(model)

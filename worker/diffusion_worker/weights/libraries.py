@@ -167,6 +167,21 @@ def stock_class(package: str, name: str) -> type | None:
     return imported if isinstance(imported, type) else None
 
 
+def chosen_class(auto: Any, folder: Path, component: str) -> type | None:
+    """The stock class that an AutoModel of either library would load from a folder, if there is one."""
+    config = weight_files.read_json(folder / "config.json", component)
+    if auto is diffusers.AutoModel:
+        if "_class_name" in config:
+            return stock_class("diffusers", str(config["_class_name"]))
+        auto = transformers.AutoModel
+    try:
+        with turns.alone(), torch.device("meta"):
+            saved = transformers.AutoConfig.from_pretrained(str(folder), trust_remote_code=False)
+            return type(auto.from_config(saved, trust_remote_code=False))
+    except (OSError, ValueError):
+        return None
+
+
 @contextmanager
 def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
     before = torch.get_default_dtype()

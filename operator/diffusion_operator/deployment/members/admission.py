@@ -73,18 +73,18 @@ class Admission:
 
         # A change to live fields keeps the commits that are known, or it would load the model again.
         old = _before_a_live_change(entries.get(member.name), wanted)
-        commit, found = old.commit if old else None, {}
+        commit, carried = old.commit if old else None, carried_pins(old, spec.model)
         if pods.rollout.preflight:
-            model = pins.apply(spec.model, commit, carried_pins(old, spec.model, {}))
+            model = pins.apply(spec.model, commit, carried)
             checked = validate_membership(pods.of_pool, spec.model_copy(update={"model": model})).require()
-            outcome = await self._preflight(member, pods, checked)
+            outcome = await self._preflight(member, pods, checked, pins.for_links(pins.of_links(carried)))
             if isinstance(outcome, PreflightPending):
                 self._checking.add(member.name)
                 self._state.requeue_delays.append(outcome.requeue_after)
                 return outcome.cause
-            found = dict(zip(pins.movable(model), outcome.pins, strict=False))
+            carried = carried_pins(old, spec.model, model, outcome.pins)
             commit, member.preflight_says_videos = commit if old else outcome.commit, outcome.makes_videos
-        entries[member.name] = ModelEntry.of(member.name, spec, commit, carried_pins(old, spec.model, found))
+        entries[member.name] = ModelEntry.of(member.name, spec, commit, carried)
         return None
 
     def _pods_can_read(self, spec: Spec) -> bool:
@@ -94,11 +94,11 @@ class Admission:
         return bool(self._state.deployment) and set(spec.claims) <= mounted
 
     async def _preflight(
-        self, member: Member, pods: PoolPodSpec, spec: Spec
+        self, member: Member, pods: PoolPodSpec, spec: Spec, known: pins.Pins
     ) -> ResolvedRevision | PreflightPending:
         state, name, entries = self._state, member.name, self._roster.entries
         image = pod.worker_of(state.workers.template["spec"])["image"]
-        config = JobConfig(state.resource, spec, image, self._settings, in_pool=InPool(pods, name))
+        config = JobConfig(state.resource, spec, image, self._settings, known, in_pool=InPool(pods, name))
         rivals = [other for other in self._running - {name} if (other in entries) == (name in entries)]
         may_start, jobs = len(rivals) < MAX_JOBS, self._jobs.get(name, [])
         was_served = any(dig(member.resource, "status", field) for field in ("pool", "readyTemplateHash"))

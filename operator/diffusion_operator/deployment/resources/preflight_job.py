@@ -17,6 +17,7 @@ from diffusion_operator.deployment.resources import live_volume, metadata, pod, 
 from diffusion_operator.deployment.resources.revision import ResolvedRevision, config_hash
 from diffusion_operator.deployment.resources.sizing import is_sized
 from diffusion_operator.deployment.resources.worker_template import TemplateInputs, TemplateSettings
+from diffusion_operator.deployment.resources.worker_volumes import CACHE_VOLUME
 
 # Annotations on the Job. The last failure is recorded so that the resource stays Stalled during a retry.
 ATTEMPT = f"{names.GROUP}/attempt"
@@ -83,8 +84,8 @@ def job(config: JobConfig, protects: bool, attempt: int, last: Finding | None) -
     resource, spec, image, settings, known, at_zero, in_pool = config
     revision = ResolvedRevision(image, pins=known)
     # While more URIs lack a commit than one Job can report, the check waits for a later Job.
-    checks = protects or at_zero or is_sized(spec) or in_pool is not None
-    full = checks and len(pins.movable(spec.model)) - len(known) <= pins.PER_REPORT
+    checks = protects or at_zero or is_sized(spec) or in_pool is not None or spec.model.asks_for_modular
+    full = checks and len(pins.movable(spec.model)) - len(pins.listed(known)) <= pins.PER_REPORT
     name, kind = resource["metadata"]["name"], kind_of(resource)
     inputs = TemplateInputs(name, in_pool.pods if in_pool else spec, ResolvedRevision(image))
     template = live_volume.without_mount(worker_template.build(inputs, settings))
@@ -92,13 +93,14 @@ def job(config: JobConfig, protects: bool, attempt: int, last: Finding | None) -
     labels = metadata.labels(name, kind) | ({MEMBER_LABEL: member} if member else {})
     source, worker = template["spec"], pod.worker_of(template["spec"])
     volumes = source["volumes"] if full and protects else _before_any_worker(source["volumes"], spec, full)
+    mounts_cache_claim = bool(spec.model.cache_claim_name) and any(v["name"] == CACHE_VOLUME for v in volumes)
     container = {
         key: value for key, value in worker.items() if not key.endswith(("Probe", "ports", "lifecycle"))
     } | {
         "args": [
             "preflight",
             *worker_template.shared_arguments(revision),
-            *_options(worker, full, fetch=protects and bool(spec.model.cache_claim_name)),
+            *_options(worker, full, fetch=protects and mounts_cache_claim),
         ],
         "env": pod.without_gpus(
             _for_member(worker["env"], in_pool.member, spec) if in_pool else worker["env"]

@@ -120,7 +120,7 @@ def shared_arguments(revision: ResolvedRevision) -> list[str]:
 
 def _base(inputs: TemplateInputs, settings: TemplateSettings) -> Object:
     spec, selector = inputs.spec, worker_selector(inputs.name, inputs.kind)
-    volumes, mounts = storage(spec)
+    volumes, mounts = storage(spec, bool(pins.of_links(inputs.revision.pins)))
     has_pvc = any("persistentVolumeClaim" in volume for volume in volumes)
     return {
         "metadata": {

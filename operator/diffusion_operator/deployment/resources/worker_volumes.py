@@ -17,16 +17,17 @@ class WorkerVolumes(NamedTuple):
     mounts: list[Object]
 
 
-def storage(spec: Spec) -> WorkerVolumes:
+def storage(spec: Spec, has_links: bool = False) -> WorkerVolumes:
     """The volumes for every URI of the model, the download cache, the host store and the job store.
 
     A PVC becomes one volume however often it is named, because the kubelet hangs on two volumes of one PVC.
+    A model that `has_links` downloads from the repositories that its index names, wherever it lies itself.
     """
     volumes: dict[str, Object] = {"tmp": {"emptyDir": {}}}
     mounts: list[Object] = [{"name": "tmp", "mountPath": "/tmp"}]
     cache_claim = None
     # A live change may add the first LoRA that is downloaded. A PVC is not mounted just for that.
-    if spec.downloads or spec.caches_its_start or not spec.model.cache_claim_name:
+    if spec.downloads or has_links or spec.caches_its_start or not spec.model.cache_claim_name:
         cache_claim = spec.model.cache_claim_name
         volumes[CACHE_VOLUME] = (
             {"persistentVolumeClaim": {"claimName": cache_claim}} if cache_claim else {"emptyDir": {}}

@@ -45,12 +45,19 @@ def inputs_before(known: AppliedTemplate, inputs: TemplateInputs) -> TemplateInp
     return before if old != new and old.loads_like(new) else None
 
 
-def carried_pins(before: ModelEntry | None, model: Model, found: dict[str, str]) -> Pins:
-    """The pins of a changed model. A URI that it had before keeps its pin, and a new one gets that found."""
-    kept = dict.fromkeys(pins.movable(before.spec().model) if before else (), "")
-    kept |= zip(list(kept), before.pins if before else (), strict=False)
-    carried = tuple((found | kept).get(text, "") for text in pins.movable(model))
-    return carried if any(carried) else ()
+def carried_pins(
+    before: ModelEntry | None, model: Model, checked: Model | None = None, found: Pins = ()
+) -> Pins:
+    """The pins of a changed model. A URI that it had before keeps its pin, and the links keep theirs.
+
+    A new URI gets the pin that a preflight of the `checked` model has `found`.
+    """
+    commits = pins.by_uri(checked, found) if checked else {}
+    if not before:
+        return pins.of_model(model, commits, pins.of_links(found))
+    old = before.spec().model
+    kept = dict.fromkeys(pins.movable(old), "") | pins.by_uri(old, before.pins)
+    return pins.of_model(model, commits | kept, pins.of_links(before.pins))
 
 
 def applied_live(known: AppliedTemplate, inputs: TemplateInputs, workers: Workers) -> AppliedTemplate | None:

@@ -57,7 +57,8 @@ class PreflightPending:
 def is_needed(config: JobConfig, protects: bool) -> bool:
     """Whether a changed config needs a preflight: to be checked, to resolve a commit or to size the pods."""
     spec = config.spec
-    return spec.rollout.preflight and (protects or config.at_zero or can_move(spec.model) or is_sized(spec))
+    resolves = can_move(spec.model) or spec.model.asks_for_modular
+    return spec.rollout.preflight and (protects or config.at_zero or resolves or is_sized(spec))
 
 
 def can_move(model: Model) -> bool:
@@ -145,9 +146,11 @@ def _after_success(
 ) -> ResolvedRevision | PreflightPending:
     """Take the commits from a report."""
     uris, reported = pins.movable(spec.model), tuple(map(_commit, report.pins or ()))
-    found = (pins.decode(annotation(job, metadata.PINS)) + reported)[: len(uris)]
+    known = pins.decode(annotation(job, metadata.PINS))
+    found = (pins.listed(known) + reported)[: len(uris)]
+    links = pins.for_links((report.links or {}) | pins.of_links(known))
     if len(reported) == pins.PER_REPORT and len(found) < len(uris):
-        return PreflightPending(_running_cause(job), needs_new_job=True, pins=found)
+        return PreflightPending(_running_cause(job), needs_new_job=True, pins=found + links)
     commit = _commit(report.revision) if uri.parse(spec.model.uri).revision_can_move else None
     skipped = None
     if loose := [text for text, pin in zip(uris, found, strict=False) if not pin]:
@@ -157,7 +160,7 @@ def _after_success(
         )
     needs = report.needs if is_sized(spec) else None
     return ResolvedRevision(
-        image, commit or None, skipped, found if any(found) else (), needs, report.makes_videos
+        image, commit or None, skipped, (found if any(found) else ()) + links, needs, report.makes_videos
     )
 
 

@@ -60,8 +60,8 @@ class RevisionResolver:
         is_seen = is_seen or decision.changes_what_a_preflight_sees(change, workers)
         if not is_seen or not (probe := _probe(state, spec)):
             return revision
-        name, checked = probe
-        outcome = await self._run_preflight(state, checked, image, in_pool=InPool(spec, name, is_probe=True))
+        name, checked, links = probe
+        outcome = await self._run_preflight(state, checked, image, links, InPool(spec, name, is_probe=True))
         if isinstance(outcome, ResolvedRevision):
             return revision
         finding = outcome.cause.finding
@@ -70,26 +70,28 @@ class RevisionResolver:
         return replace(outcome, cause=replace(outcome.cause, finding=told))
 
     async def _check_config(
-        self, state: ReconcileState, spec: Spec, image: str
+        self, state: ReconcileState, spec: Spec, image: str, known: Pins = ()
     ) -> ResolvedRevision | PreflightPending:
         if not preflight.is_needed(self._job_config(state, spec, image), state.has_something_to_lose):
             return ResolvedRevision(image)
-        return await self._run_preflight(state, spec, image)
+        return await self._run_preflight(state, spec, image, known)
 
     async def _check_live_change(
         self, state: ReconcileState, spec: Spec, before: TemplateInputs
     ) -> ResolvedRevision | PreflightPending:
         """Only new LoRAs are resolved. The pods keep their sizes too, unless they are replaced anyway."""
-        kept, carried = before.revision, live_change.carried_pins(before.entry, spec.model, {})
+        kept, carried = before.revision, live_change.carried_pins(before.entry, spec.model)
         pinned = pins.apply(spec.model, kept.commit, carried)
-        outcome = await self._check_config(state, spec.model_copy(update={"model": pinned}), kept.image)
+        links = pins.for_links(pins.of_links(kept.pins))
+        outcome = await self._check_config(
+            state, spec.model_copy(update={"model": pinned}), kept.image, links
+        )
         if isinstance(outcome, PreflightPending):
             return outcome
-        found = dict(zip(pins.movable(pinned), outcome.pins, strict=False))
         revision = replace(
             outcome,
             commit=kept.commit,
-            pins=live_change.carried_pins(before.entry, spec.model, found),
+            pins=live_change.carried_pins(before.entry, spec.model, pinned, outcome.pins),
             needs=kept.needs if is_sized(spec) else None,
         )
         if not revision.preflight_skipped and preflight.can_move(
@@ -163,13 +165,13 @@ class RevisionResolver:
         return JobConfig(state.resource, spec, image, self._settings, known, state.at_zero)
 
 
-def _probe(state: ReconcileState, pods: PoolPodSpec) -> tuple[str, Spec] | None:
-    """The name of a member that the changed pool can still read, and its spec there, at its commits."""
+def _probe(state: ReconcileState, pods: PoolPodSpec) -> tuple[str, Spec, Pins] | None:
+    """The name of a member that the changed pool can still read, its spec there, and its links' pins."""
     for entry in state.proven_members:
         own = validate_spec(entry.fields, Spec).spec
         if own and not missing_claims(pods.of_pool, own):
             pinned = own.model_copy(update={"model": pins.apply(own.model, entry.commit, entry.pins)})
-            return entry.name, member_spec(pods.of_pool, pinned)
+            return entry.name, member_spec(pods.of_pool, pinned), pins.for_links(pins.of_links(entry.pins))
     return None
 
 

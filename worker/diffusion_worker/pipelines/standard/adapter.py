@@ -88,7 +88,11 @@ def _pipeline_class(index: Mapping[str, Any], asked: str | None) -> Any:
     name = asked or index.get("_class_name")
     found = libraries.stock_class("diffusers", name) if isinstance(name, str) else None
     if not found or not issubclass(found, diffusers.DiffusionPipeline):
-        advice = f" {suggest(asked, [n for n in dir(diffusers) if n.endswith('Pipeline')])}" if asked else ""
+        advice = (
+            f" {suggest(asked, [n for n in dir(diffusers) if n.endswith('Pipeline')])}"
+            if asked
+            else (" If the model has a modular_model_index.json too, set model.pipelineClass to its class.")
+        )
         message = f"{name!r} is no pipeline class of diffusers {diffusers.__version__}.{advice}"
         raise Failure(Reason.PIPELINE_UNSUPPORTED, message)
     return found
