@@ -145,7 +145,8 @@ async def test_the_repositories_that_an_index_names_are_pinned_until_the_config_
         cluster.finish_preflight(report(links={"hf://owner/vae@v1": commit, "hf://a/b": "$(HF_TOKEN)"}))
         await cluster.reconcile()
         cluster.client.remove(POD, "preflight")
-        await cluster.roll_out()
+        cluster.run_worker(says=report(live_digest="any"))
+        await cluster.reconcile()
         return option(cluster.worker_container(), "pins")
 
     pinned = f"hf://owner/vae@v1={'1' * 40}"
