@@ -1,12 +1,14 @@
 """vLLM-Omni's fields give what plain diffusers gives with the same setting, for that request alone."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import diffusers
 import pytest
 
-from diffusion_worker.pipelines import introspection, request_settings
+from diffusion_worker.pipelines import request_settings
 from diffusion_worker.pipelines.argument_names import describe_parameters
+from diffusion_worker.pipelines.standard.adapter import StandardAdapter
 from diffusion_worker.request_error import RequestError
 from diffusion_worker.requests.capabilities import Parameter
 from tests import unusual_pipelines as unusual
@@ -133,6 +135,7 @@ def test_guidance_is_named_if_the_pipelines_config_turns_it_off(flux, monkeypatc
 
 def test_only_a_distilled_klein_never_guides():
     klein = zoo.make(unusual.flux2_klein)
+    adapter = StandardAdapter(Path(), {"_class_name": type(klein).__name__})
     for distilled in (False, True):
         klein.register_to_config(is_distilled=distilled)
-        assert introspection.never_guides(klein) == distilled
+        assert adapter.never_guides(klein, [klein.transformer]) == distilled

@@ -105,4 +105,26 @@ def _singular_block_noise(pipeline: Any, undo: ExitStack) -> None:
         scheduler.register_to_config(gamma=gamma - 1e-6)
 
 
-_REPAIRS = (_singular_block_noise, _clip_skip, _chroma_inpainting, _normalised_latents, _caption_cleaning)
+def _inpainting_to_arrays(pipeline: Any, undo: ExitStack) -> None:
+    """Qwen-Image's inpainting blocks refuse arrays even with nothing to paste, and then return PIL images.
+
+    Those would show NaN as black. The worker crops and pastes by itself, so the blocks never have to.
+    """
+
+    def preprocess(method: Method, *args: Any, **kwargs: Any) -> Any:
+        image, mask, _ = method(*args, **kwargs)
+        return image, mask, None
+
+    if (processor := getattr(pipeline, "image_mask_processor", None)) is not None:
+        wrap(processor, "preprocess", lambda method: partial(preprocess, method), undo)
+        wrap(processor, "postprocess", lambda method: partial(method, output_type="np"), undo)
+
+
+_REPAIRS = (
+    _inpainting_to_arrays,
+    _singular_block_noise,
+    _clip_skip,
+    _chroma_inpainting,
+    _normalised_latents,
+    _caption_cleaning,
+)

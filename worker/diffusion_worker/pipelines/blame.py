@@ -23,6 +23,7 @@ _DEVICE_ERRORS = re.compile("CUDA|cuDNN|CUDNN|BLAS|HIP|NCCL|[Gg]loo|allocate mem
 # The server has checked these in full, and most requests that set them are ordinary ones.
 _CHECKED = ("strength",)
 _SCHEDULING = ("flow_shift", "boundary_ratio")
+_FIELDS = {"width": "size", "height": "size", "mask_image": "mask"}  # Where a request has another name.
 _REJECTED = "ArgumentRejected"
 
 
@@ -48,6 +49,8 @@ def to_request_error(error: Exception, params: RequestParams) -> RequestError:
         log.error("The cause lies in the worker: %s", text)  # It may name paths, so no client gets it.
         return RequestError(500, f"The worker failed with {type(error).__name__}.", code="GenerationFailed")
     if library_frames(error):
+        if _is_rejection(error) and (param := _field_named_in(str(error), params)):
+            return RequestError(400, f"The pipeline rejected {param}. {text}", param, _REJECTED)
         if refusal := on_unusual_arguments(params, text):
             return refusal
         if _is_rejection(error):
@@ -69,6 +72,14 @@ def on_unusual_arguments(params: RequestParams, text: str) -> RequestError | Non
     else:
         return None
     return RequestError(400, f"The pipeline failed with these arguments. {advice} {text}", param, _REJECTED)
+
+
+def _field_named_in(message: str, params: RequestParams) -> str | None:
+    """The first of the request's fields that diffusers quotes, unless it quotes one of extra_params too."""
+    named = [name for name in re.findall(r"`(\w+)", message) if name in params.arguments]
+    if not named or any(name in message for name in params.extra_params):
+        return None
+    return _FIELDS.get(named[0], named[0])
 
 
 def _frames(error: BaseException) -> list[tuple[str, int]]:

@@ -68,7 +68,7 @@ def after_warm_up(
         largest_side=side,
         chooses_size=geometry.chooses_size or sized_by_video,
         max_tokens=dimensions.max_tokens,
-        never_guides=never_guides(pipeline),
+        never_guides=adapter.never_guides(pipeline, dimensions.dits),
         settings=request_settings.current(pipeline),
         classes=dimensions.classes,
         labels=dict(getattr(pipeline, "labels", {})),
@@ -76,11 +76,6 @@ def after_warm_up(
         enlargement=1 if "width" in declared else float(1 / geometry.scale),
         trained_size=dimensions.trained_size,
     )
-
-
-def never_guides(pipeline: Any) -> bool:
-    """Whether the pipeline's config turns guidance off. Other pipelines mean other things by is_distilled."""
-    return type(pipeline).__name__.startswith("Flux2Klein") and bool(pipeline.config.get("is_distilled"))
 
 
 def _from_configs(adapter: PipelineAdapter, dimensions: Dimensions) -> PipelineCapabilities:

@@ -17,8 +17,13 @@ def check_combination(arguments: Arguments, task: ModelTask, has_uploads: bool) 
     _check_key_frames(arguments, task)
     _check_conditions(arguments, task)
     _check_references(arguments, task)
+    files = {taken.argument: arguments[key] for key, taken in task.inputs.items() if key in arguments}
     for name, parameter in task.parameters.items():
-        if parameter.required and name not in arguments:
+        if not parameter.is_read({**arguments, **files}):
+            if name in arguments and parameter.extra_kinds:
+                needed = " or ".join(sorted(parameter.needs))
+                raise refuse(f"extra_params.{name}", f"has no effect without {needed}. Leave it out.")
+        elif parameter.required and name not in arguments:
             raise refuse(f"extra_params.{name}", "is required by this model.")
 
 

@@ -39,11 +39,17 @@ class Parameter:
     length: int | None = None  # The number of items, if the tuple's type gives one.
     off_up_to: float = 1  # As a guidance scale, it gives no guidance at this value or below.
     refusal: str | None = None  # Why this deployment cannot turn such a flag on.
+    needs: frozenset[str] = frozenset()  # If there are any, it is read only beside one of these arguments.
     # `pipelines/argument_names.py` fills in the rest.
     role: Role | None = None
     extra_kinds: frozenset[str] = frozenset()  # Those of `kinds` that extra_params may give it.
     rules: frozenset[Rule] = frozenset()
     key_rules: Mapping[Rule, str] = field(default_factory=dict)  # For unknown keys: see `matching_rules`.
+
+    def is_read(self, arguments: Mapping[str, Any]) -> bool:
+        """Whether a call with these arguments, under the pipeline's own names, reads this one."""
+        given = (arguments.get(name) for name in self.needs)
+        return not self.needs or any(value is not None and value is not False for value in given)
 
 
 def matching_rules(name: str, patterns: Mapping[Rule, str]) -> frozenset[Rule]:
@@ -168,5 +174,6 @@ class PipelineCapabilities:
     @property
     def guidance_argument(self) -> str:
         """The argument that `serving.defaults.guidance` and the table of known models set."""
-        by_true_cfg = self.known and self.known.settings.negative_prompt is not None
+        takes_it = any("true_cfg_scale" in parameters for parameters in self.tasks.values())
+        by_true_cfg = takes_it and self.known and self.known.settings.negative_prompt is not None
         return "true_cfg_scale" if by_true_cfg else "guidance_scale"

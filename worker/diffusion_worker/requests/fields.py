@@ -195,7 +195,8 @@ def _unused_guidance(asked: Fields, arguments: Mapping[str, Any]) -> Iterator[tu
     scale = task.effective(arguments, scale_name)
     if isinstance(scale, int | float) and scale <= (off := task.parameters[scale_name].off_up_to):
         reason = f"has no effect on this model unless {scale_name} is above {off:g}."
-        if asked.arguments.get("negative_prompt"):
+        guides_sound = (task.effective(arguments, "audio_guidance_scale") or 0) > 1
+        if asked.arguments.get("negative_prompt") and not guides_sound:
             yield "negative_prompt", reason, ""
         if second_scale > 1 and not why_ignored("guidance_scale_2", second_scale, task):
             yield "guidance_scale_2", reason, None

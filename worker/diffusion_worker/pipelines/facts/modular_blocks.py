@@ -16,8 +16,6 @@ WITHOUT_COMPONENT: Mapping[str, Mapping[str, Any]] = {"duration_head": {"num_fra
 FLAGGED_COMPONENTS: Mapping[str, frozenset[str]] = {"prompt_upsampling": frozenset({"prompt_enhancer_head"})}
 # A pipeline with this setting refuses every call unless it has a safety checker.
 SAFETY_SETTING = "enable_safety_checker"
-# The inpainting blocks of these models return nothing but PIL images.
-INPAINTS_TO_PIL = ("qwenimage", "qwenimage-edit")
 
 # The types of inputs that some blocks declare with none, or as a bare list or tuple.
 INPUT_TYPES: Mapping[str, Any] = {

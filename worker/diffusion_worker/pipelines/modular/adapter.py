@@ -1,6 +1,6 @@
 """Implements `PipelineAdapter` for a subclass of `ModularPipeline`."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import cached_property
 from typing import Any, Literal
@@ -64,11 +64,15 @@ class ModularAdapter(PipelineAdapter):
     def call_forms(self, pipeline: Any) -> list[CallForm]:
         return forms.forms_of(self._offer, pipeline)
 
+    def never_guides(self, pipeline: Any, dits: Sequence[Any]) -> bool:
+        """Without a guider or a negative prompt, the scale only feeds the DiT's embedding, if it has one."""
+        only_embedded = self._offer.inputs.names & {"guidance_scale", "negative_prompt"} == {"guidance_scale"}
+        return only_embedded and not any(dit.config.get("guidance_embeds", True) for dit in dits)
+
     def prepare_to_serve(
         self, pipeline: Any, truncation: PromptTruncation, prompts: PromptCache | None, undo: ExitStack
     ) -> None:
-        if prompts:
-            prompt_encoding.cache_encoding(pipeline, prompts, undo)
+        prompt_encoding.wrap_encoding(pipeline, truncation.cuts, prompts, undo)
 
     def call(
         self, form: CallForm, arguments: Mapping[str, Any], generator: torch.Generator, observer: CallObserver

@@ -15,7 +15,6 @@ from tqdm.auto import tqdm
 from diffusion_worker.compat import diffusers_compat
 from diffusion_worker.hooks import Method, wrap
 from diffusion_worker.pipelines.adapter import CallObserver
-from diffusion_worker.pipelines.facts import modular_blocks
 from diffusion_worker.pipelines.modular import blocks as block_tree
 from diffusion_worker.pipelines.modular import guiders
 from diffusion_worker.pipelines.modular.workflows import Offer
@@ -35,8 +34,6 @@ def call(
 ) -> Output:
     """`arguments` have the blocks' own names and types, and include those of the guiders."""
     given = {**arguments, "generator": generator, "output_type": "np"}
-    if "mask_image" in given and offer.blocks.model_name in modular_blocks.INPAINTS_TO_PIL:
-        given["output_type"] = "pil"
     prepared: dict[str, int] = {}
 
     def check_shape(read_state: Method, state: Any) -> Any:

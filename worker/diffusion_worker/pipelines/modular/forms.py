@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from diffusion_worker.pipelines import annotations, call_forms, media_inputs
+from diffusion_worker.pipelines import annotations, call_forms, controlnets, media_inputs
 from diffusion_worker.pipelines.call_forms import CallForm
 from diffusion_worker.pipelines.facts import modular_blocks
 from diffusion_worker.pipelines.media_inputs import UPLOADS, Input
@@ -19,27 +19,31 @@ _FLAG = Parameter(frozenset({"bool"}), False)
 
 
 def parameters(offer: Offer, workflows: Sequence[Workflow], own: Iterable[Guider]) -> dict[str, Parameter]:
-    """The arguments that any of these workflows takes. The first one's defaults win."""
-    declared: dict[str, inspect.Parameter] = {}
-    for workflow in workflows:
-        flags = {flag: True for flag, refusal in offer.flags.items() if not refusal}
-        flagged = (
-            offer.inputs.of(offer.blocks.get_execution_blocks(**workflow.given, **flags)) if flags else {}
-        )
-        declared = {**flagged, **workflow.declared, **declared}
-    found = {
-        name: annotations.parameter(each) for name, each in declared.items() if inputs.can_be_given(each)
-    }
-    for name, each in found.items():
-        # Files have checks of their own, and what only some of the workflows need is left to their blocks.
-        always = all(name in workflow.declared for workflow in workflows)
-        found[name] = replace(each, required=each.required and always and bool(each.kinds))
+    """The arguments that any of these workflows takes. The first one is the plainest, and its defaults win."""
+    flags = [flag for flag, refusal in offer.flags.items() if not refusal]
+    paths = [(each.given, each.declared) for each in workflows]
+    for given in [{**each.given, flag: True} for each in workflows for flag in flags]:
+        paths.append((given, offer.inputs.of(offer.blocks.get_execution_blocks(**given))))
+    found: dict[str, Parameter] = {}
+    for given, declared in paths:
+        for name in (name for name, each in declared.items() if inputs.can_be_given(each)):
+            first = found.setdefault(name, _parameter(declared[name]))
+            if name not in (*workflows[0].declared, *inputs.USUAL):
+                found[name] = replace(first, needs=first.needs | given.keys() - {name, *workflows[0].given})
     found |= {flag: replace(_FLAG, refusal=refusal) for flag, refusal in offer.flags.items()}
     for name, value in _stand_ins(offer).items():
         found[name] = replace(found[name], default=value)
     for name in _fixed(offer):
         found.pop(name, None)
+    if guiders.SCHEDULE in found:
+        found.setdefault("guidance_scale", Parameter(frozenset({"float"})))
     return found | {name: each for guider in own for name, each in guider.parameters()}
+
+
+def _parameter(declared: inspect.Parameter) -> Parameter:
+    parameter = annotations.parameter(declared)
+    # Files have checks of their own.
+    return replace(parameter, required=False) if annotations.takes_media(declared) else parameter
 
 
 def forms_of(offer: Offer, pipeline: Any) -> list[CallForm]:
@@ -66,7 +70,15 @@ def forms_of(offer: Offer, pipeline: Any) -> list[CallForm]:
 def translate(offer: Offer, form: CallForm, arguments: Mapping[str, Any]) -> dict[str, Any]:
     """A request's arguments, with the names and types that the blocks take."""
     own = _stand_ins(offer) | form.with_own_inputs(arguments) | _fixed(offer)
+    own = controlnets.with_lists(own, form)
+    own = {
+        name: value
+        for name, value in own.items()
+        if name not in form.declared or form.declared[name].is_read(own)
+    }
     _check_offered(offer, own)
+    if guiders.SCHEDULE in form.declared and "guidance_scale" not in offer.inputs.names:
+        return guiders.with_schedule(own, offer.inputs.defaults)
     return own
 
 
@@ -95,7 +107,9 @@ def _usable(declared: dict[str, Parameter], pipeline: Any) -> dict[str, Paramete
             declared[name] = replace(declared[name], default=getattr(pipeline, f"default_{name}", None))
     for name in call_forms.unknown_schedules(pipeline):
         declared.pop(name, None)
-    return declared
+    if not controlnets.modes(pipeline):
+        declared.pop("control_mode", None)
+    return controlnets.with_mode(declared, pipeline)
 
 
 def _stand_ins(offer: Offer) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from diffusion_worker.requests.capabilities import Parameter
 
 _SCALE = "guidance_scale"
+SCHEDULE = "guidance_schedule"  # A scale for each step, which a pipeline may take in place of a guider.
 
 
 class Guider(NamedTuple):
@@ -68,6 +69,16 @@ def of_blocks(blocks: Any) -> list[Guider]:
         _guider(name, spec.type_hint, _defaults(spec.type_hint) | dict(spec.config or {}), blocks.input_names)
         for name, spec in specs.items()
     ]
+
+
+def with_schedule(arguments: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments with a scale for each step: the request's one scale, or else the default ones, resampled."""
+    own = dict(arguments)
+    scale, steps = own.pop(_SCALE, None), own.get("num_inference_steps", defaults["num_inference_steps"])
+    if SCHEDULE in own:
+        return {"num_inference_steps": len(own[SCHEDULE])} | own
+    scales = defaults[SCHEDULE] if scale is None else [max(scale, 1.0)]
+    return own | {SCHEDULE: [scales[(2 * step + 1) * len(scales) // (2 * steps)] for step in range(steps)]}
 
 
 def _guider(name: str, kind: Any, config: Mapping[str, Any], inputs: Collection[str]) -> Guider:

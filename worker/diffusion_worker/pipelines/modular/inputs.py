@@ -11,8 +11,8 @@ from diffusion_worker.pipelines.media_inputs import MediaInput
 from diffusion_worker.pipelines.modular import blocks as block_tree
 
 Declared = Mapping[str, inspect.Parameter]
-# A request gives these, although some block may also work one out. None of them needs to be given.
-_USUAL = ("prompt", "width", "height", "num_frames", "num_inference_steps", "image", "mask_image", "video")
+# A request gives these, although some block may also work one out.
+USUAL = ("prompt", "width", "height", "num_frames", "num_inference_steps", "image", "mask_image", "video")
 
 
 class Inputs:
@@ -20,14 +20,14 @@ class Inputs:
 
     def __init__(self, blocks: Any) -> None:
         # A call sets these defaults first, so they win over those of the blocks that run.
-        self._defaults = {each.name: each.default for each in blocks.inputs if each.default is not None}
+        self.defaults = {each.name: each.default for each in blocks.inputs if each.default is not None}
         self._hints: dict[str, Any] = {}
         self._computed: set[str] = set()
         for step in block_tree.steps(blocks):
             taken = step.inputs
             self._hints = {each.name: each.type_hint for each in taken if each.type_hint} | self._hints
             self._computed |= set(step.intermediate_output_names) - {each.name for each in taken}
-        self._computed -= set(_USUAL)
+        self._computed -= set(USUAL)
         self.triggers = block_tree.triggers(blocks)
         self.names = frozenset(blocks.input_names)
 
@@ -49,7 +49,7 @@ class Inputs:
         name, hint = declared.name, declared.type_hint or self._hints.get(declared.name)
         if not annotations.kinds_of(hint):
             hint = modular_blocks.INPUT_TYPES.get(name, hint)
-        default = self._defaults.get(name, declared.default)
+        default = self.defaults.get(name, declared.default)
         if default is None and declared.required and name not in ("width", "height", "num_inference_steps"):
             default = inspect.Parameter.empty
         return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=hint)

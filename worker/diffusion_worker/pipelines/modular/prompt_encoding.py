@@ -1,12 +1,18 @@
-"""Caches what a modular pipeline's text-encoding blocks add to its state."""
+"""Wraps a modular pipeline's text-encoding steps, for long prompts, cut prompts and the prompt cache."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
+import torch
+
 from diffusion_worker.compat import diffusers_compat
+from diffusion_worker.hooks import Method, wrap
 from diffusion_worker.pipelines.modular import blocks as block_tree
+from diffusion_worker.pipelines.prompts import long_prompts
 from diffusion_worker.pipelines.prompts.prompt_cache import PromptCache
+from diffusion_worker.pipelines.prompts.prompt_truncation import Cut, texts_in
 
 
 def encoding_steps(blocks: Any) -> Iterator[tuple[Any, str]]:
@@ -21,10 +27,31 @@ def encoding_steps(blocks: Any) -> Iterator[tuple[Any, str]]:
                 yield parent, name
 
 
-def cache_encoding(pipeline: Any, prompts: PromptCache, undo: ExitStack) -> None:
+def wrap_encoding(pipeline: Any, cuts: list[Cut], prompts: PromptCache | None, undo: ExitStack) -> None:
+    """Whatever a step cuts from a prompt joins `cuts`."""
     for parent, name in list(encoding_steps(diffusers_compat.live_blocks(pipeline))):
-        undo.callback(parent.sub_blocks.__setitem__, name, parent.sub_blocks[name])
-        parent.sub_blocks[name] = _CachedStep(parent.sub_blocks[name], prompts)
+        step = parent.sub_blocks[name]
+        wrap(step, "set_block_state", lambda method: partial(_noting_cuts, cuts, method), undo)
+        if long_prompts.suits_models(pipeline) and hasattr(step, "encode_prompt"):
+            wrap(step, "encode_prompt", partial(long_prompts.in_chunks, pipeline, cuts), undo)
+        if prompts:
+            undo.callback(parent.sub_blocks.__setitem__, name, step)
+            parent.sub_blocks[name] = _CachedStep(step, prompts)
+
+
+def _noting_cuts(cuts: list[Cut], set_block_state: Method, state: Any, made: Any) -> None:
+    """Some steps cut a prompt after the text encoder has run. They leave a view of its longer embeddings."""
+    for name in ("prompt", "negative_prompt"):
+        kept, mask = made[f"{name}_embeds"], made[f"{name}_embeds_mask"]
+        if (
+            isinstance(kept, torch.Tensor)
+            and mask is not None
+            and kept.shape[1] == made["max_sequence_length"]
+        ):
+            is_start = kept.storage_offset() == 0 and kept.stride(0) > kept[0].numel()
+            if is_start and mask[:, -1].any():
+                cuts += [Cut(text, "tokenizer", kept.shape[1]) for text in texts_in(made[name])]
+    set_block_state(state, made)
 
 
 class _CachedStep:

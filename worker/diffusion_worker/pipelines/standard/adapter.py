@@ -1,7 +1,7 @@
 """Implements `PipelineAdapter` for a subclass of `DiffusionPipeline`."""
 
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
@@ -68,6 +68,10 @@ class StandardAdapter(PipelineAdapter):
 
     def call_forms(self, pipeline: Any) -> list[CallForm]:
         return forms.forms_of(pipeline)
+
+    def never_guides(self, pipeline: Any, dits: Sequence[Any]) -> bool:
+        # Other pipelines mean other things by is_distilled.
+        return self.name.startswith("Flux2Klein") and bool(pipeline.config.get("is_distilled"))
 
     def task_pipeline_forms(self, pipeline: Any, video: bool) -> Iterator[CallForm]:
         return forms.task_pipeline_forms(pipeline, video)

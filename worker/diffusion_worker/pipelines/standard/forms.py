@@ -3,19 +3,16 @@
 import inspect
 import logging
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from typing import Any
 
 import diffusers
 
 from diffusion_api.reasons import describe
 from diffusion_worker.compat import diffusers_compat
-from diffusion_worker.pipelines import media_inputs
+from diffusion_worker.pipelines import controlnets, media_inputs
 from diffusion_worker.pipelines.call_forms import CallForm, unknown_schedules
-from diffusion_worker.pipelines.media_inputs import Input
 from diffusion_worker.pipelines.standard import prompt_encoding, signature
 from diffusion_worker.requests.capabilities import Parameter
-from diffusion_worker.weights import libraries
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +21,8 @@ def forms_of(pipeline: Any) -> list[CallForm]:
     """Every plausible way to call a pipeline, simplest first."""
     chunks_prompts = bool(prompt_encoding.chunked_method(pipeline))
     bare = CallForm(pipeline, _usable_parameters(pipeline), chunks_prompts=chunks_prompts)
-    return bare.with_each_choice_of(_inputs(pipeline))
+    inputs = media_inputs.with_request_keys(signature.media_inputs(type(pipeline)))
+    return bare.with_each_choice_of(controlnets.with_copies(inputs, pipeline))
 
 
 def task_pipeline_forms(pipeline: Any, video: bool) -> Iterator[CallForm]:
@@ -42,13 +40,7 @@ def translate(form: CallForm, arguments: Mapping[str, Any]) -> dict[str, Any]:
     """A request's arguments, with the names and types that the form's pipeline takes."""
     declared, aliases = form.declared, signature.aliased_names(type(form.pipeline))
     own = form.with_own_inputs({aliases.get(name, name): value for name, value in arguments.items()})
-    if count := _control_models(form.pipeline):
-        for name in (name for name in declared if name.endswith("conditioning_scale")):
-            scale = own.get(name, declared[name].default)
-            if isinstance(scale, int | float):
-                own[name] = [float(scale)] * count
-        if isinstance(mode := own.get("control_mode"), int):
-            own["control_mode"] = [mode] * count
+    own = controlnets.with_lists(own, form)
     if "guidance_schedule" in declared and "guidance_scale" in own:  # Only one of them may be set.
         own.setdefault("guidance_schedule", None)
     if "intermediate_timesteps" in declared and own.get("num_inference_steps", 2) != 2:
@@ -67,33 +59,7 @@ def _usable_parameters(pipeline: Any) -> dict[str, Parameter]:
     if "retrieve_timesteps" in inspect.unwrap(type(pipeline).__call__).__code__.co_names:
         for name in unknown_schedules(pipeline):
             declared.pop(name, None)
-    if "control_mode" in declared and (modes := _control_modes(pipeline)):
-        declared["control_mode"] = replace(declared["control_mode"], required=True, choices=modes)
-    return declared
-
-
-def _inputs(pipeline: Any) -> list[Input]:
-    inputs = media_inputs.with_request_keys(signature.media_inputs(type(pipeline)))
-    if count := _control_models(pipeline):  # Every control model takes an input of its own.
-        named = (arg for arg in inputs if arg.media.name.startswith(("control", "conditioning")))
-        controls = [arg for arg in named if not arg.media.is_mask]
-        controls = controls or [arg for arg in inputs if arg.key == "image"]
-        inputs = [replace(arg, copies=count) if arg in controls else arg for arg in inputs]
-    return inputs
-
-
-def _control_models(pipeline: Any) -> int:
-    """How many models a component such as MultiControlNetModel holds, or 0 if there is no such component."""
-    containers = (part for part in pipeline.components.values() if libraries.is_model_container(type(part)))
-    return next((len(next(container.children())) for container in containers), 0)
-
-
-def _control_modes(pipeline: Any) -> int:
-    """How many kinds of control image its union ControlNets tell apart, or 0 if it has none."""
-    controlnet = getattr(pipeline, "controlnet", None)
-    configs = [getattr(model, "config", {}) for model in getattr(controlnet, "nets", [controlnet])]
-    counts = (config.get("num_mode") or config.get("num_control_type") for config in configs)
-    return int(min(filter(None, counts), default=0))
+    return controlnets.with_mode(declared, pipeline)
 
 
 def _build_from(pipeline: Any, task_class: Any) -> Any:
