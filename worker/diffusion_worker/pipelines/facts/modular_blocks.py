@@ -16,6 +16,12 @@ WITHOUT_COMPONENT: Mapping[str, Mapping[str, Any]] = {"duration_head": {"num_fra
 FLAGGED_COMPONENTS: Mapping[str, frozenset[str]] = {"prompt_upsampling": frozenset({"prompt_enhancer_head"})}
 # A pipeline with this setting refuses every call unless it has a safety checker.
 SAFETY_SETTING = "enable_safety_checker"
+# This setting of a distilled pipeline is its schedule, whatever number of steps a call asks for.
+FIXED_SCHEDULE = "sample_sigmas"
+# These blocks ignore their guider unless a call has a negative prompt. The standard pipeline then uses "".
+GUIDE_ONLY_AGAINST_TEXT = ("stable-diffusion-3",)
+# Blocks declare these inputs and never read them.
+UNREAD_INPUTS: Mapping[str, tuple[str, ...]] = {"flux": ("prompt_2",), "flux-kontext": ("prompt_2",)}
 
 # The types of inputs that some blocks declare with none, or as a bare list or tuple.
 INPUT_TYPES: Mapping[str, Any] = {

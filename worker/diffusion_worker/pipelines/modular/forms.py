@@ -12,6 +12,7 @@ from diffusion_worker.pipelines.media_inputs import UPLOADS, Input
 from diffusion_worker.pipelines.modular import guiders, inputs
 from diffusion_worker.pipelines.modular.guiders import Guider
 from diffusion_worker.pipelines.modular.workflows import Offer, Workflow
+from diffusion_worker.pipelines.prompts import long_prompts
 from diffusion_worker.request_error import refuse
 from diffusion_worker.requests.capabilities import Parameter
 
@@ -19,31 +20,37 @@ _FLAG = Parameter(frozenset({"bool"}), False)
 
 
 def parameters(offer: Offer, workflows: Sequence[Workflow], own: Iterable[Guider]) -> dict[str, Parameter]:
-    """The arguments that any of these workflows takes. The first one is the plainest, and its defaults win."""
+    """The arguments that any of these workflows takes. The first is the plainest, and its defaults win."""
     flags = [flag for flag, refusal in offer.flags.items() if not refusal]
     paths = [(each.given, each.declared) for each in workflows]
     for given in [{**each.given, flag: True} for each in workflows for flag in flags]:
         paths.append((given, offer.inputs.of(offer.blocks.get_execution_blocks(**given))))
     found: dict[str, Parameter] = {}
-    for given, declared in paths:
-        for name in (name for name, each in declared.items() if inputs.can_be_given(each)):
-            first = found.setdefault(name, _parameter(declared[name]))
-            if name not in (*workflows[0].declared, *inputs.USUAL):
-                found[name] = replace(first, needs=first.needs | given.keys() - {name, *workflows[0].given})
+    for name in dict.fromkeys(name for _, declared in paths for name in declared):
+        readers = [(given, declared[name]) for given, declared in paths if name in declared]
+        if inputs.can_be_given(first := readers[0][1]):
+            shared = frozenset.intersection(*(frozenset(given) for given, _ in readers))
+            needs = shared - {name, *workflows[0].given, *inputs.USUAL} if name not in inputs.USUAL else ()
+            own_flags = (flag for flag in offer.flags if name.startswith(f"{flag}_"))
+            found[name] = _parameter(first, frozenset({*needs, *own_flags}))
     found |= {flag: replace(_FLAG, refusal=refusal) for flag, refusal in offer.flags.items()}
     for name, value in _stand_ins(offer).items():
         found[name] = replace(found[name], default=value)
-    for name in _fixed(offer):
+    for name in (*_fixed(offer), *modular_blocks.UNREAD_INPUTS.get(offer.blocks.model_name, ())):
         found.pop(name, None)
     if guiders.SCHEDULE in found:
         found.setdefault("guidance_scale", Parameter(frozenset({"float"})))
     return found | {name: each for guider in own for name, each in guider.parameters()}
 
 
-def _parameter(declared: inspect.Parameter) -> Parameter:
+def _parameter(declared: inspect.Parameter, needs: frozenset[str]) -> Parameter:
     parameter = annotations.parameter(declared)
     # Files have checks of their own.
-    return replace(parameter, required=False) if annotations.takes_media(declared) else parameter
+    return (
+        replace(parameter, required=False)
+        if annotations.takes_media(declared)
+        else replace(parameter, needs=needs)
+    )
 
 
 def forms_of(offer: Offer, pipeline: Any) -> list[CallForm]:
@@ -77,6 +84,8 @@ def translate(offer: Offer, form: CallForm, arguments: Mapping[str, Any]) -> dic
         if name not in form.declared or form.declared[name].is_read(own)
     }
     _check_offered(offer, own)
+    if own.get("guidance_scale", 1) > 1 and offer.blocks.model_name in modular_blocks.GUIDE_ONLY_AGAINST_TEXT:
+        own.setdefault("negative_prompt", "")
     if guiders.SCHEDULE in form.declared and "guidance_scale" not in offer.inputs.names:
         return guiders.with_schedule(own, offer.inputs.defaults)
     return own
@@ -97,7 +106,11 @@ def _forms(offer: Offer, workflow: Workflow, pipeline: Any) -> Iterator[CallForm
     if "image" in offer.inputs.names:
         keyed = [replace(arg, key=arg.media.name) if arg.key in UPLOADS else arg for arg in keyed]
     unused = frozenset(offer.components) - set(workflow.path.component_names)
-    return iter(CallForm(pipeline, {}, workflow=workflow.name, unused=unused).with_each_choice_of(keyed))
+    if any(arg.key.startswith("control") for arg in keyed):
+        keyed = controlnets.with_copies(keyed, pipeline)
+    chunks = long_prompts.suits_models(pipeline)
+    bare = CallForm(pipeline, {}, chunks_prompts=chunks, workflow=workflow.name, unused=unused)
+    return iter(bare.with_each_choice_of(keyed))
 
 
 def _usable(declared: dict[str, Parameter], pipeline: Any) -> dict[str, Parameter]:
@@ -107,6 +120,8 @@ def _usable(declared: dict[str, Parameter], pipeline: Any) -> dict[str, Paramete
             declared[name] = replace(declared[name], default=getattr(pipeline, f"default_{name}", None))
     for name in call_forms.unknown_schedules(pipeline):
         declared.pop(name, None)
+    if pipeline.config.get(modular_blocks.FIXED_SCHEDULE):
+        declared.pop("num_inference_steps", None)
     if not controlnets.modes(pipeline):
         declared.pop("control_mode", None)
     return controlnets.with_mode(declared, pipeline)

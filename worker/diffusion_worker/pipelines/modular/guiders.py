@@ -8,6 +8,7 @@ import inspect
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from diffusion_worker.request_error import refuse
 from diffusion_worker.requests.capabilities import Parameter
 
 _SCALE = "guidance_scale"
@@ -72,10 +73,12 @@ def of_blocks(blocks: Any) -> list[Guider]:
 
 
 def with_schedule(arguments: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments with a scale for each step: the request's one scale, or else the default ones, resampled."""
+    """The arguments with a scale for each step: the request's, or else the default ones, resampled."""
     own = dict(arguments)
     scale, steps = own.pop(_SCALE, None), own.get("num_inference_steps", defaults["num_inference_steps"])
     if SCHEDULE in own:
+        if scale is not None:
+            raise refuse(f"extra_params.{SCHEDULE}", f"cannot be set beside {_SCALE}. Send one of them.")
         return {"num_inference_steps": len(own[SCHEDULE])} | own
     scales = defaults[SCHEDULE] if scale is None else [max(scale, 1.0)]
     return own | {SCHEDULE: [scales[(2 * step + 1) * len(scales) // (2 * steps)] for step in range(steps)]}
