@@ -102,9 +102,9 @@ class PipelineAdapter(ABC):
     def call_forms(self, pipeline: Any) -> list[CallForm]:
         """Every plausible way to call the pipeline, simplest first. Each has a task and its file inputs."""
 
-    @abstractmethod
     def never_guides(self, pipeline: Any, dits: Sequence[Any]) -> bool:
         """Whether the configs leave guidance_scale with no effect, and there is no true_cfg_scale either."""
+        return False
 
     def task_pipeline_forms(self, pipeline: Any, video: bool) -> Iterator[CallForm]:
         """The calls that start from an image, on task pipelines that share this one's components."""
