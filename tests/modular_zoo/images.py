@@ -175,7 +175,7 @@ def qwen_image21_turbo():
 
 
 def z_image():
-    return parts.own(zoo.z_image()) | {"vae": _vae(shift_factor=0.1)}
+    return parts.own(zoo.z_image()) | {"vae": _vae(shift_factor=0.1), "tokenizer": parts.qwen_tokenizer()}
 
 
 def ernie_image():
@@ -247,7 +247,10 @@ _IP_ADAPTER = {
 _ROWS = {
     "flux": Family("Flux", "FluxModularPipeline", flux, _REDRAW, everyday=True),
     "flux-kontext": Family(
-        "Flux Kontext", "FluxKontextModularPipeline", flux, _each(_REFER, max_area=32 * 32)
+        "Flux Kontext",
+        "FluxKontextModularPipeline",
+        flux,
+        _TEXT | {"image_conditioned": EDIT | {"max_area": 32 * 32, "_auto_resize": False}},
     ),
     "flux2": Family("Flux 2", "Flux2ModularPipeline", flux2, _REFER),
     "flux2-klein": Family("Flux 2 klein", "Flux2KleinModularPipeline", flux2_klein, _REFER),

@@ -78,6 +78,8 @@ class CallForm:
         own |= {name: tuple(own[name]) for name in tuples if isinstance(own[name], list)}
         if "num_frames" not in self.declared:
             own.pop("num_frames", None)
+        if "max_area" in self.declared and "width" in own:  # Such a pipeline scales any size to that area.
+            own.setdefault("max_area", own["width"] * own["height"])
         if "width" in own and "width" not in self.declared:  # Such a pipeline goes by the size of its image.
             size = Size(own.pop("width"), own.pop("height"))
         for arg in (arg for arg in (*self.inputs, *self.optional) if arg.key in own):

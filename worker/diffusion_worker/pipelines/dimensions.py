@@ -32,7 +32,9 @@ class Dimensions:
     def latent_scale(self) -> int:
         """How many times the pipeline assumes that its VAE enlarges each side."""
         names = ("vae_scale_factor_spatial", "vae_spatial_compression_ratio", "vae_spatial_scale_factor")
-        return int(_first(self.pipeline, *names, "vae_scale_factor", "movq_scale_factor", otherwise=1))
+        scale = _first(self.pipeline, *names, "vae_scale_factor", "movq_scale_factor", otherwise=1)
+        # The modular Z-Image has both, and counts the DiT's patch in the first.
+        return int(min(scale, _first(self.pipeline, "vae_scale_factor", otherwise=scale)))
 
     @cached_property
     def vae_scale(self) -> int | None:

@@ -294,6 +294,13 @@ _IMAGE_MODELS = (
         "StableDiffusion3",
         _heads(24, 64) | {"num_layers": 24, "pos_embed_max_size": 384},
     ),
+    KnownModel(
+        "Stable Diffusion 3 Medium",
+        ModelSettings(guidance=7.0),
+        f"{_EXAMPLE}stable_diffusion_3/pipeline_stable_diffusion_3.py",
+        "StableDiffusion3Pipeline",
+        _heads(24, 64) | {"num_layers": 24},
+    ),
     *(
         KnownModel(
             f"SDXL-Lightning, {steps} steps",

@@ -14,6 +14,8 @@ OPTIONAL_COMPONENTS: Mapping[str, frozenset[str]] = {
 WITHOUT_COMPONENT: Mapping[str, Mapping[str, Any]] = {"duration_head": {"num_frames": 121}}
 # A block uses these components only if the flag is set, and no conditional block shows that.
 FLAGGED_COMPONENTS: Mapping[str, frozenset[str]] = {"prompt_upsampling": frozenset({"prompt_enhancer_head"})}
+# In these tasks, blocks fail on any size but the one that they work out from the image.
+SIZED_BY_IMAGE = {("qwenimage-edit", "inpaint")}
 # A pipeline with this setting refuses every call unless it has a safety checker.
 SAFETY_SETTING = "enable_safety_checker"
 # This setting of a distilled pipeline is its schedule, whatever number of steps a call asks for.

@@ -65,6 +65,8 @@ def forms_of(offer: Offer, pipeline: Any) -> list[CallForm]:
     for task in {form.task for _, form in pairs}:
         alike = [(workflow, form) for workflow, form in pairs if form.task == task]
         declared[task] = _usable(parameters(offer, [workflow for workflow, _ in alike], own), pipeline)
+        if (offer.blocks.model_name, task) in modular_blocks.SIZED_BY_IMAGE:
+            del declared[task]["width"], declared[task]["height"]
         files[task] = {arg.key: arg for _, form in alike for arg in (*form.inputs, *form.optional)}
     merged = {}
     for _, form in pairs:

@@ -46,8 +46,6 @@ def translate(form: CallForm, arguments: Mapping[str, Any]) -> dict[str, Any]:
     if "intermediate_timesteps" in declared and own.get("num_inference_steps", 2) != 2:
         # Its default is the boundary between exactly two steps, and the pipeline refuses it for others.
         own.setdefault("intermediate_timesteps", None)
-    if "max_area" in declared and "width" in arguments:  # Such a pipeline scales any size to that area.
-        own.setdefault("max_area", arguments["width"] * arguments["height"])
     return own
 
 

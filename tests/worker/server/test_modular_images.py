@@ -1,0 +1,50 @@
+"""Requests that a modular image pipeline would ignore in part, or fail on, if they reached it as they are."""
+
+import pytest
+
+from tests.modular_zoo import load_plain, parts, plain
+from tests.support import levels_apart
+from tests.worker.in_process import png, served
+from tests.zoo import PROMPT
+
+pytestmark = pytest.mark.slow
+ASKED = {"prompt": PROMPT, "num_inference_steps": 2}
+SMALL = {"width": 32, "height": 32}
+
+
+def test_stable_diffusion_3_is_guided_without_a_negative_prompt(saved):
+    with served(saved("modular-sd3")) as worker:
+        ours = worker.result({}, size="32x32", guidance_scale=3)
+    arguments = ASKED | SMALL | {"guidance_scale": 3, "negative_prompt": ""}
+    assert levels_apart(ours, plain(load_plain(saved("modular-sd3")), arguments)) <= 1
+
+
+def test_z_image_makes_any_multiple_of_16(saved):
+    with served(saved("modular-z-image")) as worker:
+        ours = worker.result({}, size="48x16")
+    expected = plain(load_plain(saved("modular-z-image")), ASKED | {"width": 48, "height": 16})
+    assert levels_apart(ours, expected) <= 1
+
+
+def test_kontext_edits_at_the_size_that_is_asked_for(saved):
+    with served(saved("modular-flux-kontext")) as worker:
+        ours = worker.result(
+            {"image": png(parts.photo())}, size="64x32", extra_params={"_auto_resize": False}
+        )
+    assert ours.shape == (1, 32, 64, 3)
+
+
+def test_a_schedule_in_the_index_is_said_to_overrule_the_steps(saved):
+    with served(saved("modular-qwen-image21-turbo")) as worker:
+        reply = worker.post({}, size="32x32", num_inference_steps=20)
+    assert (reply.status_code, reply.headers["Warning"]) == (
+        200,
+        '299 - "num_inference_steps has no effect on this model."',
+    )
+
+
+@pytest.mark.exhaustive
+def test_qwen_image_edit_inpaints_a_small_image_at_its_own_size(saved):
+    files = {"image": png(parts.photo(size=(96, 64))), "mask": png(parts.mask((96, 64)))}
+    with served(saved("modular-qwen-image-edit")) as worker:
+        assert worker.result(files).shape == (1, 832, 1248, 3)
