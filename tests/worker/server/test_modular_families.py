@@ -36,7 +36,7 @@ def check(worker, pipeline, family, workflow, **changes):
     assert ours.shape == expected.shape, workflow
     assert expected.std() > 0.01, "a flat picture would match anything"
     assert levels_apart(ours, expected) <= 1, (workflow, changes)
-    return expected
+    return ours
 
 
 def own_guidance(pipeline):
@@ -61,12 +61,16 @@ def test_a_streamed_family_gives_the_plain_output_in_every_workflow(name, saved)
     family, pipeline = FAMILIES[name], load_plain(saved(name))
     with served(saved(name)) as worker:
         warm = worker.report()
+        asked, usual = own_guidance(pipeline), {}
         for workflow in family.workflows:
-            guided = check(worker, pipeline, family, workflow, **own_guidance(pipeline))
+            if asked:
+                check(worker, pipeline, family, workflow, **asked)
             # The defaults come second, so that a guider that outlived its request would show.
-            if own_guidance(pipeline):
-                usual = check(worker, pipeline, family, workflow)
-                assert not np.array_equal(guided, usual), "the guidance changed nothing"
+            usual[workflow] = check(worker, pipeline, family, workflow)
+        if "guidance_scale" in asked:  # Diffusers itself may ignore it, and would then match.
+            first = next(iter(family.workflows))
+            guided = output(worker, family, first, guidance_scale=asked["guidance_scale"])
+            assert not np.array_equal(guided, usual[first]), "guidance_scale changed nothing"
         report = worker.report()
 
     assert (report.pipeline, report.backend, report.fallback_reasons) == (family.pipeline, "layer_wise", [])

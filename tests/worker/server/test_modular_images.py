@@ -1,11 +1,15 @@
 """Requests that a modular image pipeline would ignore in part, or fail on, if they reached it as they are."""
 
-import pytest
+from dataclasses import replace
 
-from tests.modular_zoo import load_plain, parts, plain
+import pytest
+from diffusers import Ideogram4PromptEnhancerHead
+
+from tests.modular_zoo import FAMILIES, images, load_plain, parts, plain
+from tests.modular_zoo.forms import form_for
 from tests.support import levels_apart
 from tests.worker.in_process import png, served
-from tests.zoo import PROMPT
+from tests.zoo import PROMPT, WIDTH
 
 pytestmark = pytest.mark.slow
 ASKED = {"prompt": PROMPT, "num_inference_steps": 2}
@@ -48,3 +52,23 @@ def test_qwen_image_edit_inpaints_a_small_image_at_its_own_size(saved):
     files = {"image": png(parts.photo(size=(96, 64))), "mask": png(parts.mask((96, 64)))}
     with served(saved("modular-qwen-image-edit")) as worker:
         assert worker.result(files).shape == (1, 832, 1248, 3)
+
+
+def ideogram4_with_a_prompt_upsampler():
+    head = Ideogram4PromptEnhancerHead(WIDTH, 300).requires_grad_(False)
+    # With random weights, its caption would never end.
+    head.lm_head.weight[parts.qwen_text_sizes()["eos_token_id"]] *= 1000
+
+    return images.ideogram4() | {"prompt_enhancer_head": head}
+
+
+@pytest.mark.exhaustive
+def test_ideogram_4_upsamples_a_prompt_with_its_streamed_text_encoder(saved):
+    family = replace(
+        FAMILIES["modular-ideogram4"], build=ideogram4_with_a_prompt_upsampler, keep=("prompt_enhancer_head",)
+    )
+    flags = {"prompt_upsampling": True}
+    with served(saved(family), model={"workflows": ["prompt_upsampling"]}) as worker:
+        files, fields = form_for(family, "text2image", **flags)
+        ours = worker.result(files, **fields)
+    assert levels_apart(ours, plain(load_plain(saved(family)), family.arguments | flags)) <= 1
