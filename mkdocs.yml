@@ -24,6 +24,7 @@ nav:
       - troubleshooting.md
   - Models:
       - models.md
+      - modular-pipelines.md
       - model-defaults.md
       - model-sources.md
       - components.md
