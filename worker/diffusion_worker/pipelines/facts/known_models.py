@@ -67,6 +67,7 @@ _WAN_14B = _heads(40) | {"num_layers": 40}
 _WAN = "Wan(ImageToVideo)?Pipeline"
 _WAN_ANIMATE_2 = {"dim": 5120, "num_layers": 40}
 _COSMOS_3 = {"head_dim": 128, "num_key_value_heads": 8, "latent_channel": 48}
+_KANDINSKY_S2V = {"in_text_dim": 3584, "in_audio_dim": 3584}
 _TRAILING = {"timestep_spacing": "trailing"}
 _EXAMPLE = "huggingface/diffusers src/diffusers/pipelines/"
 _MANUAL = "huggingface/diffusers docs/source/en/api/pipelines/"
@@ -418,6 +419,44 @@ _VIDEO_MODELS = (
         distilled=True,
     ),
     KnownModel(
+        "MiniMax-H3",
+        ModelSettings(steps=50, size="1344x768", frames=124, fps=24),
+        f"{_MANUAL}minimax_h3.md",
+        "MiniMaxH3Pipeline",
+        _heads(56) | {"num_layers": 50},
+    ),
+    KnownModel(
+        "Pika H3 Flex",
+        ModelSettings(size="1344x768", frames=124, fps=24),
+        f"{_MANUAL}pika_h3_flex.md",
+        "PikaH3Flex",
+        _heads(56) | {"num_layers": 50},
+        distilled=True,
+    ),
+    KnownModel(
+        "Kandinsky S2V, distilled",
+        ModelSettings(steps=16, fps=25),
+        f"{_MANUAL}kandinsky_s2v.md",
+        "KandinskyS2VDistilled",
+        _KANDINSKY_S2V,
+        distilled=True,
+    ),
+    KnownModel(
+        "Kandinsky S2V",
+        ModelSettings(steps=50, guidance=3.0, fps=25),
+        f"{_MANUAL}kandinsky_s2v.md",
+        "KandinskyS2VPipeline",
+        _KANDINSKY_S2V,
+    ),
+    KnownModel(
+        "Echo",
+        ModelSettings(size="1280x736", frames=241, fps=25),
+        f"{_MANUAL}echo.md",
+        "EchoPipeline",
+        _heads(32) | {"num_layers": 48},
+        distilled=True,
+    ),
+    KnownModel(
         "CogVideoX 1.5", ModelSettings(fps=16), "THUDM/CogVideo README.md", "CogVideoX", {"patch_size_t": 2}
     ),
 )
@@ -440,6 +479,7 @@ _FRAME_RATES = (
     ("Helios", 24, f"{_EXAMPLE}helios/pipeline_helios.py", "Helios"),
     ("Kandinsky 5", 24, f"{_EXAMPLE}kandinsky5/pipeline_kandinsky.py", "Kandinsky5[TI]2V"),
     ("Kandinsky 6 SR", 24, f"{_EXAMPLE}kandinsky6/pipeline_kandinsky6_sr.py", "Kandinsky6SR"),
+    ("LTX-2", 24, f"{_BLOCKS}ltx2/before_denoise.py", "LTX25?Pipeline"),
     ("Lucy Edit", 24, f"{_EXAMPLE}lucy/pipeline_lucy_edit.py", "LucyEdit"),
     ("Motif-Video", 24, f"{_EXAMPLE}motif_video/pipeline_motif_video.py", "MotifVideo"),
 )
