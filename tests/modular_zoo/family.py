@@ -17,7 +17,7 @@ class Family:
     keep: tuple[str, ...] = ()  # The models whose weights stay as `build` has set them.
     everyday: bool = False  # Whether `make test` serves it. The other families are exhaustive.
     # For a workflow with arguments that are neither JSON nor images: the form's fields that stand for those.
-    # Bytes, or a list of them, are sent as files.
+    # Bytes, or a list of bytes and images, are sent as files.
     forms: dict[str, dict] = field(default_factory=dict)
 
     @property

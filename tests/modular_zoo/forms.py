@@ -25,6 +25,8 @@ def form_for(family, workflow, **changes):
     for name, value in family.forms.get(workflow, {}).items():
         if name == "extra_params":
             extra |= value
+        elif isinstance(value, list) and isinstance(value[0], Image.Image):
+            files[name] = [png(each) if isinstance(each, Image.Image) else each for each in value]
         else:
             (files if isinstance(_first(value), bytes) else fields)[name] = value
     return files, fields | {"extra_params": extra}

@@ -1,5 +1,8 @@
 """Tiny modular pipelines that make video with sound, or that make video from sound."""
 
+import io
+import wave
+
 import diffusers as d
 import torch
 import transformers as t
@@ -21,6 +24,13 @@ def tone(seconds, rate, pitches=(440,)):
     times = torch.arange(round(seconds * rate), dtype=torch.float64) / rate
     waves = torch.sin(2 * torch.pi * torch.tensor(pitches)[:, None] * times)
     return ((waves * 2**14).round() / 2**15).float()
+
+
+def wav(waveform, rate):
+    with wave.open(buffer := io.BytesIO(), "wb") as file:
+        file.setparams((len(waveform), 2, rate, 0, "NONE", ""))
+        file.writeframes((waveform.T * 2**15).numpy().astype("<i2").tobytes())
+    return buffer.getvalue()
 
 
 def _h3_transformer():
@@ -248,8 +258,10 @@ H3_REFERENCES = [
     h3.MiniMaxH3ImageReference(parts.photo()),
     h3.MiniMaxH3AudioReference(tone(2, H3_RATE, (440, 660)), H3_RATE),
 ]
+H3_FORMS = {"ref2va": {"references": [parts.photo(), wav(H3_REFERENCES[1].audio, H3_RATE)]}}
 SPEECH = {"image": parts.photo(size=(64, 64)), "audio": tone(1.5, SPEECH_RATE)[0], "num_latent_frames": 8}
 SPEECH |= CLIP | STEPS | {"width": 64, "height": 64}
+SPEECH_FORMS = {"speech2video": {"audio": wav(SPEECH["audio"][None], SPEECH_RATE)}}
 ECHO = CLIP | {"num_frames": 9, "sigmas": [1.0, 0.5, 0.0]}
 LTX2 = CLIP | STEPS | {"num_frames": 9, "max_sequence_length": 128}
 LTX2_WORKFLOWS = {
@@ -258,12 +270,20 @@ LTX2_WORKFLOWS = {
     "condition": LTX2 | {"conditions": [LTX2VideoCondition(parts.photo(), index=1, strength=0.5)]},
     "in_context": LTX2 | {"reference_conditions": [LTX2ReferenceCondition(parts.photo())]},
 }
+LTX2_FORMS = {
+    "condition": {
+        "conditions": [parts.photo()],
+        "extra_params": {"conditions": [{"index": 1, "strength": 0.5}]},
+    },
+    "in_context": {"reference_conditions": [parts.photo()]},
+}
 FAMILIES = {
     "modular-minimax-h3": Family(
         "MiniMax-H3",
         "MiniMaxH3ModularPipeline",
         minimax_h3,
         _h3_workflows(H3 | STEPS, H3_REFERENCES),
+        forms=H3_FORMS,
         output="videos",
         everyday=True,
     ),
@@ -272,6 +292,7 @@ FAMILIES = {
         "PikaH3FlexModularPipeline",
         pika_h3_flex,
         _h3_workflows(H3, [pika.PikaH3FlexImageReference(parts.photo())]),
+        forms={"ref2va": {"references": [parts.photo()]}},
         output="videos",
     ),
     "modular-kandinsky-s2v": Family(
@@ -279,6 +300,7 @@ FAMILIES = {
         "KandinskyS2VModularPipeline",
         kandinsky_s2v,
         {"speech2video": SPEECH},
+        forms=SPEECH_FORMS,
         output="videos",
         everyday=True,
     ),
@@ -287,6 +309,7 @@ FAMILIES = {
         "KandinskyS2VDistilledModularPipeline",
         kandinsky_s2v_distilled,
         {"speech2video": SPEECH},
+        forms=SPEECH_FORMS,
         output="videos",
     ),
     "modular-echo": Family(
@@ -301,7 +324,9 @@ FAMILIES = {
         output="videos",
     ),
     "modular-ltx2": Family(
-        "LTX-2", "LTX2ModularPipeline", ltx2, LTX2_WORKFLOWS, output="videos", everyday=True
+        "LTX-2", "LTX2ModularPipeline", ltx2, LTX2_WORKFLOWS, forms=LTX2_FORMS, output="videos", everyday=True
     ),
-    "modular-ltx25": Family("LTX-2.5", "LTX25ModularPipeline", ltx25, LTX2_WORKFLOWS, output="videos"),
+    "modular-ltx25": Family(
+        "LTX-2.5", "LTX25ModularPipeline", ltx25, LTX2_WORKFLOWS, forms=LTX2_FORMS, output="videos"
+    ),
 }

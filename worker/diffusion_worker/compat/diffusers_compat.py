@@ -24,6 +24,8 @@ ENCODE_PROMPT_METHODS = ("encode_prompt", "_encode_prompt")
 ENCODE_IMAGE_METHOD = "_encode_vae_image"
 # The method with which PixArt, Sana, DeepFloyd IF and others take URLs and markup out of one prompt.
 CLEAN_CAPTION_METHOD = "_clean_caption"
+# The function in Echo's `encoders` that turns a waveform into latents.
+ECHO_AUDIO_FUNCTION = "_encode_audio"
 
 
 class InitArguments(NamedTuple):

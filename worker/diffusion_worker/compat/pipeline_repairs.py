@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import transformers
 
-from diffusion_worker.compat import diffusers_compat
+from diffusion_worker.compat import diffusers_compat, mel_spectrogram, neighborhood_attention
 from diffusion_worker.hooks import Method, wrap
 
 # A caption is cleaned in one piece up to this many characters, which is about three times what PixArt reads.
@@ -120,7 +120,28 @@ def _inpainting_to_arrays(pipeline: Any, undo: ExitStack) -> None:
         wrap(processor, "postprocess", lambda method: partial(method, output_type="np"), undo)
 
 
+def _echo_memory_audio(pipeline: Any, undo: ExitStack) -> None:
+    """Echo imports torchaudio for one spectrogram. This repair stays, since all lanes share the module."""
+    if type(pipeline).__name__ == "EchoModularPipeline":
+        from diffusers.modular_pipelines.echo import encoders
+
+        names = vars(encoders)
+        name = diffusers_compat.ECHO_AUDIO_FUNCTION
+        names[name] = mel_spectrogram.without_torchaudio(names[name])
+
+
+def _neighborhood_attention(pipeline: Any, undo: ExitStack) -> None:
+    """The mask that LTX-2.5's diffusion decoder builds is larger than any GPU's memory."""
+    decoder = getattr(pipeline, "diffusion_decoder", None)
+    for module in decoder.modules() if decoder else ():
+        if type(getattr(module, "processor", None)).__name__ == "LTX2VideoVaeNeighborhoodAttnProcessor":
+            undo.callback(module.set_processor, module.processor)
+            module.set_processor(neighborhood_attention.Processor())
+
+
 _REPAIRS = (
+    _neighborhood_attention,
+    _echo_memory_audio,
     _inpainting_to_arrays,
     _singular_block_noise,
     _clip_skip,

@@ -14,7 +14,8 @@ import torch
 from diffusion_api.reasons import Failure, Reason
 from diffusion_api.record import clip
 from diffusion_api.validation import suggest
-from diffusion_worker.pipelines.media_inputs import MediaInput
+from diffusion_worker.media.values import SoundFormat
+from diffusion_worker.pipelines.media_inputs import REFERENCE_FIELDS, MediaInput, reference_classes
 from diffusion_worker.requests.capabilities import MediaKind, Parameter
 from diffusion_worker.weights import libraries
 
@@ -35,6 +36,15 @@ _CONTINUING = {"image", "video_latents", "overlap_history"}
 _SET_BY_THE_WORKER = re.compile("generator|output_type|return_dict|callback.*")
 
 
+@dataclasses.dataclass(frozen=True)
+class Waveform:
+    """The annotation of an argument that takes sound, which diffusers has no type for."""
+
+    rate: int | None = None  # None stands for the rate of the pipeline's audio VAE.
+    is_mono: bool = False
+    several: bool = False
+
+
 def parameter(declared: inspect.Parameter) -> Parameter:
     default = declared.default if type(declared.default) in _PLAIN else None
     kinds = frozenset(kinds_of(declared.annotation) or kinds_of(type(default)))
@@ -51,6 +61,8 @@ def parameter(declared: inspect.Parameter) -> Parameter:
 
 
 def takes_media(declared: inspect.Parameter) -> bool:
+    if isinstance(declared.annotation, Waveform) or _reference_base(declared.annotation):
+        return True
     if declared.name == "prompt" or _NOT_MEDIA.search(declared.name):
         return False
     named = (
@@ -83,6 +95,25 @@ def media_input(pipeline_class: type, declared: inspect.Parameter, others: Set[s
         aligned=kind == "video" and not partial,
         tensor_only=members == [torch.FloatTensor] and "num_frames" in others,
         condition_class=condition_class,
+    )
+
+
+def sound_input(declared: inspect.Parameter, own_rate: int) -> MediaInput | None:
+    """The input, if it takes audio or references. `own_rate` is that of the pipeline's audio VAE."""
+    base = _reference_base(declared.annotation)
+    if not isinstance(waveform := Waveform(several=True) if base else declared.annotation, Waveform):
+        return None
+    return MediaInput(
+        name=declared.name,
+        kind="reference" if base else "audio",
+        is_mask=False,
+        required=declared.default is declared.empty,
+        list_only=waveform.several,
+        several=waveform.several,
+        aligned=False,
+        tensor_only=False,
+        condition_class=base,
+        sound=SoundFormat(waveform.rate or own_rate, waveform.is_mono),
     )
 
 
@@ -137,6 +168,13 @@ def _condition_class(annotation: object) -> Any:
     """The dataclass in an annotation that holds images with their settings, such as LTXVideoCondition."""
     classes = (member for member in _members(annotation) if dataclasses.is_dataclass(member))
     return next((c for c in classes if {"frames", "image"} & set(typing.get_type_hints(c))), None)
+
+
+def _reference_base(annotation: object) -> Any:
+    """The item type of a list, if it has subclasses that hold an image, a video and a sound."""
+    base = next(iter(typing.get_args(annotation)), None) if typing.get_origin(annotation) is list else None
+    is_base = isinstance(base, type) and dataclasses.is_dataclass(base)
+    return base if is_base and reference_classes(base).keys() >= set(REFERENCE_FIELDS) else None
 
 
 def _plain_fields(condition_class: Any) -> dict[str, Parameter]:

@@ -40,6 +40,7 @@ _KEY_RULES: Mapping[Rule, str] = {**_RULES, "text": r"\A(text|prompt|reduction)\
 _ROLES: Mapping[Role, tuple[str, ...]] = {
     "count": ("num_images_per_prompt", "batch_size"),
     "frame_rate": ("fps", "frame_rate", "target_fps"),
+    "longest": ("max_seconds",),
 }
 
 

@@ -72,6 +72,7 @@ def after_warm_up(
         settings=request_settings.current(pipeline),
         classes=dimensions.classes,
         labels=dict(getattr(pipeline, "labels", {})),
+        chooses_length=takes_soundtrack or getattr(pipeline, "duration_head", None) is not None,
         sound=takes_soundtrack or (made is not None and made.sound is not None),
         enlargement=1 if "width" in declared else float(1 / geometry.scale),
         trained_size=dimensions.trained_size,

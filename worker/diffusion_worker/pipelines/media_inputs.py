@@ -42,6 +42,7 @@ class Input:
     key: str  # Its name in a request.
     copies: int | None = None  # Set if each of several control models takes one image or video of it.
     needs_mode: bool = False
+    excludes: frozenset[str] = frozenset()  # The arguments that cannot be given beside it.
 
     def describe(self, required: bool) -> FileInput:
         media = self.media
@@ -55,6 +56,7 @@ class Input:
             aligned=media.aligned,
             needs_mode=self.needs_mode,
             sound=media.sound,
+            excludes=tuple(sorted(self.excludes)),
         )
 
     def blank(self, size: Size, frames: int, frame_rate: float) -> Any:

@@ -67,11 +67,13 @@ def trial_arguments(
     }
     taken = {*declared, *(Size._fields if form.takes_size else ())}
     arguments = {name: value for name, value in wanted.items() if name in taken and value is not None}
-    canvas = shape.size or dimensions.trained_size or Size(512, 512)
     default_frames = declared["num_frames"].default if "num_frames" in declared else None
     frames = shape.frames or default_frames or dimensions.trained_frames or few_frames(dimensions)
     rate = argument_for("frame_rate", describe_parameters(declared))
     fps = (rate and arguments.get(rate, declared[rate].default)) or dimensions.frame_rate or _USUAL_FRAME_RATE
+    # A video pipeline that chooses its size from the shape of an image makes more pixels of a wide one.
+    is_wide = "width" in declared and (rate or dimensions.frame_rate)
+    canvas = shape.size or dimensions.trained_size or Size(768 if is_wide else 512, 512)
     return arguments | {arg.key: arg.blank(canvas, frames, fps) for arg in form.inputs}
 
 

@@ -18,8 +18,9 @@ MAX_REFERENCES = 16  # Files in one field, as in OpenAI's API.
 ALIASES = {"video_length": "num_frames", "frames": "num_frames"}
 # What a request may change that is no argument of a pipeline: see `pipelines/request_settings.py`.
 SETTINGS = ("flow_shift", "boundary_ratio", "vae_use_tiling", "vae_use_slicing")
-# What the worker uses an argument for. An edit runs only the `share_of_steps` of its steps.
-Role = Literal["count", "frame_rate", "share_of_steps"]
+# What the worker uses an argument for. An edit runs only the `share_of_steps` of its steps. A pipeline that
+# chooses a length keeps it within the seconds of `longest`.
+Role = Literal["count", "frame_rate", "longest", "share_of_steps"]
 # What a number counts, and so which limit applies to it.
 Unit = Literal["timestep", "steps", "frames", "repeats", "pixels", "side", "tokens", "images"]
 # What a value in extra_params must be. Outside of 0 to 1, a fraction gives no error, but noise or NaN.
@@ -79,6 +80,7 @@ class FileInput:
     aligned: bool = False  # A video with one frame for each frame of the output.
     needs_mode: bool = False  # The pipeline ignores it in its default `mode`.
     sound: SoundFormat | None = None  # Set for audio and for references.
+    excludes: tuple[str, ...] = ()  # The arguments that cannot be given beside it.
     # `pipelines/argument_names.py` fills in the rest.
     takes_references: bool = False  # It takes any number of images that the output is to draw on.
     shape_priority: int | None = 0  # The output takes the shape of the image with the lowest, if any has one.
@@ -167,6 +169,7 @@ class PipelineCapabilities:
     never_guides: bool = False  # guidance_scale has no effect, and there is no true_cfg_scale either.
     settings: Mapping[str, float] = field(default_factory=dict)  # Its own value of each that has an effect.
     most_frames: int | None = None  # The longest video that it can make.
+    chooses_length: bool = False  # Without num_frames, the length follows from the prompt or from a sound.
     frame_rate: float | None = None  # Set if it makes its frames and their sound for one rate alone.
     known: Recognised | None = None
     capacity: Capacity | None = None  # Set if the rank has measured its memory.

@@ -51,6 +51,8 @@ def choose_length(fields: Fields, video: FirstVideo | None) -> Length:
     if frames:
         check_num_frames(frames, task)
         arguments["num_frames"] = frames
+    elif rate and task.capabilities.chooses_length:
+        arguments |= _within_the_limit(rate, fields)
     return Length(frames, rate, arguments, tuple(warnings))
 
 
@@ -64,6 +66,20 @@ def _frame_rate(given: float | None, fields: Fields) -> tuple[float, dict[str, f
     default = fields.task.defaults["fps"]
     rate = given or default.value
     return rate, {name: rate} if name and (given or default.must_be_passed) else {}
+
+
+def _within_the_limit(rate: float, fields: Fields) -> dict[str, float]:
+    """The argument that keeps a length which the pipeline chooses within maxFrames, if it needs one."""
+    task, most = fields.task, fields.task.limits.max_frames
+    name = argument_for("longest", task.parameters)
+    if not name or task.effective(fields.arguments, name) * rate <= most:
+        return {}
+    if name in fields.extra_params:
+        limit = f"this deployment's limit of {most} frames at {rate:g} a second"
+        raise refuse(
+            f"extra_params.{name}", f"is above {limit}. Use {int(most / rate * 100) / 100:g} or less."
+        )
+    return {name: most / rate}
 
 
 def _frames_for(seconds: float, rate: float, task: ModelTask) -> int:

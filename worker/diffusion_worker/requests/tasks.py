@@ -43,6 +43,12 @@ def check_inputs(body: GenerationBody, keys: Collection[str], task: ModelTask) -
         if taken.required and key not in keys and key != "mask_image":
             advice = "Send it as a file in a multipart form."
             raise refuse(field_of(key, task), f"is required by this model. {advice}")
+        given = (other for other in task.inputs if other in keys) if key in keys else ()
+        for other in (other for other in given if task.inputs[other].argument in taken.excludes):
+            raise refuse(
+                field_of(key, task),
+                f"cannot be used together with {field_of(other, task)}. Send one of them.",
+            )
         default_mode = taken.needs_mode and task.parameters["mode"].default
         if key in keys and default_mode and body.extra_params.get("mode", default_mode) == default_mode:
             advice = "Set another in extra_params.mode."

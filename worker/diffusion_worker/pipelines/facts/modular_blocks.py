@@ -43,5 +43,5 @@ INPUT_TYPES: Mapping[str, Any] = {
 # Blocks take these from one another, or from a program that runs them one at a time.
 INTERNAL_INPUTS = (
     "batch_size|dtype|chunk_id|previous_output|output_chunks|control_videos|preprocess_kwargs"
-    "|(resized|processed)_.*|.*latents|.*_embeds.*|.*attention_kwargs"
+    "|(resized|processed)_.*|.*latents|.*_embeds.*|.*attention_kwargs|.*_sample_rates"
 )

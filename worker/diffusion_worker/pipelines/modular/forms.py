@@ -86,6 +86,9 @@ def translate(offer: Offer, form: CallForm, arguments: Mapping[str, Any]) -> dic
         if name not in form.declared or form.declared[name].is_read(own)
     }
     _check_offered(offer, own)
+    length = form.declared.get("num_frames")
+    if length and length.default:  # Some workflows have no default of their own.
+        own.setdefault("num_frames", length.default)
     if own.get("guidance_scale", 1) > 1 and offer.blocks.model_name in modular_blocks.GUIDE_ONLY_AGAINST_TEXT:
         own.setdefault("negative_prompt", "")
     if guiders.SCHEDULE in form.declared and "guidance_scale" not in offer.inputs.names:
@@ -95,12 +98,15 @@ def translate(offer: Offer, form: CallForm, arguments: Mapping[str, Any]) -> dic
 
 def _forms(offer: Offer, workflow: Workflow, pipeline: Any) -> Iterator[CallForm]:
     """Files that select another workflow are left out. Those that select none may be given or not."""
+    known = (*offer.workflows, *(each for each, _ in offer.withheld))
+    # Where either of two files selects a workflow, such as a first or a last frame, it takes both as well.
     selecting = {
-        name for each in (*offer.workflows, *(each for each, _ in offer.withheld)) for name in each.given
+        name for each in known for name in each.given if each.name != workflow.name or name in UPLOADS
     }
+    sample_rate = getattr(pipeline, "audio_sampling_rate", 0)
     media = [
         replace(each, required=each.required or each.name in workflow.given)
-        for each in inputs.media_inputs(offer.pipeline_class, workflow.declared)
+        for each in inputs.media_inputs(offer.pipeline_class, workflow.declared, sample_rate)
         if each.name in workflow.given or each.name not in selecting
     ]
     keyed: list[Input] = media_inputs.with_request_keys(media)
@@ -108,11 +114,19 @@ def _forms(offer: Offer, workflow: Workflow, pipeline: Any) -> Iterator[CallForm
     if "image" in offer.inputs.names:
         keyed = [replace(arg, key=arg.media.name) if arg.key in UPLOADS else arg for arg in keyed]
     unused = frozenset(offer.components) - set(workflow.path.component_names)
+    keyed = [replace(arg, excludes=_never_beside(offer, arg.media.name)) for arg in keyed]
     if any(arg.key.startswith("control") for arg in keyed):
         keyed = controlnets.with_copies(keyed, pipeline)
     chunks = long_prompts.suits_models(pipeline)
     bare = CallForm(pipeline, {}, chunks_prompts=chunks, workflow=workflow.name, unused=unused)
     return iter(bare.with_each_choice_of(keyed))
+
+
+def _never_beside(offer: Offer, name: str) -> frozenset[str]:
+    """The files that no workflow takes together with this one. The blocks would ignore one of the two."""
+    declared = [workflow.declared for workflow in offer.workflows]
+    files = {other for each in declared for other in each if annotations.takes_media(each[other])}
+    return frozenset(files.difference(*(each for each in declared if name in each)))
 
 
 def _usable(declared: dict[str, Parameter], pipeline: Any) -> dict[str, Parameter]:

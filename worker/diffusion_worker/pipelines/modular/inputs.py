@@ -9,6 +9,7 @@ from diffusion_worker.pipelines import annotations
 from diffusion_worker.pipelines.facts import modular_blocks
 from diffusion_worker.pipelines.media_inputs import MediaInput
 from diffusion_worker.pipelines.modular import blocks as block_tree
+from diffusion_worker.pipelines.modular.descriptions import described_type
 
 Declared = Mapping[str, inspect.Parameter]
 # A request gives these, although some block may also work one out.
@@ -22,10 +23,14 @@ class Inputs:
         # A call sets these defaults first, so they win over those of the blocks that run.
         self.defaults = {each.name: each.default for each in blocks.inputs if each.default is not None}
         self._hints: dict[str, Any] = {}
+        self._described: dict[str, Any] = {}
+        self._lengths: list[int] = []
         self._computed: set[str] = set()
         for step in block_tree.steps(blocks):
             taken = step.inputs
             self._hints = {each.name: each.type_hint for each in taken if each.type_hint} | self._hints
+            self._described |= {e.name: hint for e in taken if e.name and (hint := described_type(e, step))}
+            self._lengths += [each.default for each in taken if each.name == "num_frames" and each.default]
             self._computed |= set(step.intermediate_output_names) - {each.name for each in taken}
         self._computed -= set(USUAL)
         self.triggers = block_tree.triggers(blocks)
@@ -49,16 +54,24 @@ class Inputs:
         name, hint = declared.name, declared.type_hint or self._hints.get(declared.name)
         if not annotations.kinds_of(hint):
             hint = modular_blocks.INPUT_TYPES.get(name, hint)
+<<<<<<< HEAD
         default = self.defaults.get(name, declared.default)
+=======
+        hint = self._described.get(name, hint)
+        default = self._defaults.get(name, declared.default)
+        if default is None and declared.required and name == "num_frames":  # Another workflow's will do.
+            default = next(iter(self._lengths), None)
+>>>>>>> 6318bf6 (Reach a modular pipeline's audio, references and conditions from uploads)
         if default is None and declared.required and name not in ("width", "height", "num_inference_steps"):
             default = inspect.Parameter.empty
         return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=hint)
 
 
-def media_inputs(pipeline_class: type, declared: Declared) -> Iterator[MediaInput]:
-    """Those of a workflow's inputs that a request fills with files."""
+def media_inputs(pipeline_class: type, declared: Declared, sample_rate: int = 0) -> Iterator[MediaInput]:
+    """Those of a workflow's inputs that a request fills with files. `sample_rate` is its audio VAE's."""
     for each in filter(annotations.takes_media, declared.values()):
-        yield annotations.media_input(pipeline_class, each, declared.keys())
+        sound = annotations.sound_input(each, sample_rate)
+        yield sound or annotations.media_input(pipeline_class, each, declared.keys())
 
 
 def can_be_given(declared: inspect.Parameter) -> bool:

@@ -133,9 +133,9 @@ def _workflows(blocks: Any, inputs: Inputs) -> Iterator[Workflow]:
             path = blocks.get_execution_blocks(**given)
             # A trigger need not be an input of the blocks that it selects.
             declared = inputs.of(path)
-            declared |= {
-                name: each for name, each in inputs.of(blocks).items() if name in given.keys() - declared
-            }
+            # Without num_frames, a block may work one out, and that path then does not list it.
+            triggers = {*given, *({"num_frames"} & inputs.triggers)} - declared.keys()
+            declared |= {name: each for name, each in inputs.of(blocks).items() if name in triggers}
             yield Workflow(name, given, path, declared, _loaded_components(path) - optional)
 
 

@@ -29,10 +29,8 @@ def run_largest_request(
         size = capabilities.only_size or _size_for(limits.max_pixels, capabilities)
     elif size and defaults["size"].source == "model":  # The table of known models never lowers a limit.
         size = max(size, capabilities.default_size or size, key=math.prod)
-    # A video that is made to a sound has no length by default.
-    inputs = next(iter(capabilities.inputs.values())).values()
-    is_limited = "max_frames" not in open_limits or any(taken.is_soundtrack for taken in inputs)
-    frames = limits.max_frames if is_limited else passed.get("num_frames")
+    usual = passed.get("num_frames", limits.max_frames if capabilities.chooses_length else None)
+    frames = limits.max_frames if "max_frames" not in open_limits else usual
     frames = frames and min(frames, capabilities.most_frames or frames)
     frames = frames and frames - (frames - 1) % capabilities.frame_step
     images = limits.max_images if "max_images" not in open_limits and not capabilities.video else 1
