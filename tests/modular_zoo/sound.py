@@ -1,8 +1,5 @@
 """Tiny modular pipelines that make video with sound, or that make video from sound."""
 
-import io
-import wave
-
 import diffusers as d
 import torch
 import transformers as t
@@ -14,23 +11,10 @@ from diffusers.pipelines.ltx2.pipeline_ltx2_ic_lora import LTX2ReferenceConditio
 
 from tests.modular_zoo import parts
 from tests.modular_zoo.family import Family
+from tests.sound_files import audio_file, sine
 from tests.zoo import FLOW, LAYERS, PROMPT, WIDTH, byte_tokenizer, clip, clip_tokenizer, decoder_sizes, heads
 
 H3_RATE, SPEECH_RATE = 4000, 16_000  # Samples a second.
-
-
-def tone(seconds, rate, pitches=(440,)):
-    """A waveform as [channel, sample], with one pitch in each channel. A 16-bit file holds it exactly."""
-    times = torch.arange(round(seconds * rate), dtype=torch.float64) / rate
-    waves = torch.sin(2 * torch.pi * torch.tensor(pitches)[:, None] * times)
-    return ((waves * 2**14).round() / 2**15).float()
-
-
-def wav(waveform, rate):
-    with wave.open(buffer := io.BytesIO(), "wb") as file:
-        file.setparams((len(waveform), 2, rate, 0, "NONE", ""))
-        file.writeframes((waveform.T * 2**15).numpy().astype("<i2").tobytes())
-    return buffer.getvalue()
 
 
 def _h3_transformer():
@@ -254,14 +238,15 @@ def _h3_workflows(plain, references):
 CLIP = {"prompt": PROMPT, "width": 32, "height": 32}
 STEPS = {"num_inference_steps": 3}
 H3 = CLIP | {"num_frames": 124}  # The shortest that MiniMax-H3 makes.
+VOICE = sine(2, H3_RATE, (440, 660))
 H3_REFERENCES = [
     h3.MiniMaxH3ImageReference(parts.photo()),
-    h3.MiniMaxH3AudioReference(tone(2, H3_RATE, (440, 660)), H3_RATE),
+    h3.MiniMaxH3AudioReference(torch.tensor(VOICE), H3_RATE),
 ]
-H3_FORMS = {"ref2va": {"references": [parts.photo(), wav(H3_REFERENCES[1].audio, H3_RATE)]}}
-SPEECH = {"image": parts.photo(size=(64, 64)), "audio": tone(1.5, SPEECH_RATE)[0], "num_latent_frames": 8}
+H3_FORMS = {"ref2va": {"references": [parts.photo(), audio_file(VOICE, H3_RATE)]}}
+SPEECH = {"image": parts.photo(size=(64, 64)), "audio": sine(1.5, SPEECH_RATE)[0], "num_latent_frames": 8}
 SPEECH |= CLIP | STEPS | {"width": 64, "height": 64}
-SPEECH_FORMS = {"speech2video": {"audio": wav(SPEECH["audio"][None], SPEECH_RATE)}}
+SPEECH_FORMS = {"speech2video": {"audio": audio_file(SPEECH["audio"][None], SPEECH_RATE)}}
 ECHO = CLIP | {"num_frames": 9, "sigmas": [1.0, 0.5, 0.0]}
 LTX2 = CLIP | STEPS | {"num_frames": 9, "max_sequence_length": 128}
 LTX2_WORKFLOWS = {

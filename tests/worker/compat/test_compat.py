@@ -41,6 +41,7 @@ ALWAYS = [
     "diffusers:StableDiffusionInstructPix2PixPipeline._encode_prompt",
     "diffusers:StableDiffusionXLInpaintPipeline._encode_vae_image",
     "diffusers:PixArtSigmaPipeline._clean_caption",
+    "diffusers.modular_pipelines.echo.encoders:_encode_audio",
     "diffusers:ModelMixin._fix_state_dict_keys_on_load",
     "diffusers:ModelMixin._keep_in_fp32_modules",
     "transformers.conversion_mapping:get_model_conversion_mapping",

@@ -5,6 +5,7 @@ import io
 import json
 import sys
 import uuid
+from dataclasses import replace
 
 import pytest
 from PIL import Image
@@ -14,9 +15,12 @@ from diffusion_api.reasons import Failure, Reason
 from diffusion_worker.__main__ import app
 from diffusion_worker.jobs import runner, store
 from diffusion_worker.jobs.storage import unavailable
+from diffusion_worker.media.values import SoundFormat
+from diffusion_worker.requests.capabilities import FileInput
 from tests import s3_server
+from tests.sound_files import audio_file, sine
 from tests.specs import resource
-from tests.worker.job_replicas import refusal, replicas, until
+from tests.worker.job_replicas import CAPABILITIES, refusal, replicas, until
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("bucket")]
 
@@ -80,6 +84,22 @@ async def test_a_killed_workers_jobs_are_run_again_once_with_their_seeds_and_fil
     assert runs[running.seed] == killed.rank.runs[0]
     assert sum(other.metric("jobs_total", status="completed") or 0 for other in others) == 2
     await until(lambda: blobs(others[0]) == ["ended"] * 2 + ["videos"] * 2)
+
+
+@on_a_pvc
+async def test_a_job_that_is_run_again_has_its_audio(start):
+    audio = FileInput("audio", "audio", required=True, sound=SoundFormat(16_000, is_mono=True))
+    killed, other = await start(2, capabilities=replace(CAPABILITIES, inputs={"generate": {"audio": audio}}))
+    speech = sine(1, 8000, (300, 500))
+    files = {"audio": ("speech.wav", audio_file(speech, 8000))}
+    reply = await killed.http.post("/v1/videos", data={"prompt": "a"}, files=files)
+    job = await other.reaches(await other.videos.retrieve(reply.json()["id"]), status="in_progress")
+    other.rank.automatic = True
+    await killed.kill()
+    await other.reaches(job, status="completed")
+    (run,) = other.rank.runs
+    assert run.soundtrack.samples.tolist() == speech.tolist()
+    assert run.arguments["audio"].samples.shape == (1, 16_000)
 
 
 @on_a_pvc

@@ -15,6 +15,7 @@ import transformers
 
 from diffusion_worker.compat import diffusers_compat, mel_spectrogram, neighborhood_attention
 from diffusion_worker.hooks import Method, wrap
+from diffusion_worker.request_error import refuse
 
 # A caption is cleaned in one piece up to this many characters, which is about three times what PixArt reads.
 _WHOLE_CAPTION = 4000
@@ -139,7 +140,35 @@ def _neighborhood_attention(pipeline: Any, undo: ExitStack) -> None:
             module.set_processor(neighborhood_attention.Processor())
 
 
+def _kandinsky_positions(pipeline: Any, undo: ExitStack) -> None:
+    """Kandinsky S2V looks positions up in tables unchecked. On a GPU, an index past the end is fatal."""
+    if not type(pipeline).__name__.startswith("KandinskyS2V"):
+        return
+    text, video = pipeline.transformer.text_rope_embeddings, pipeline.transformer.visual_rope_embeddings
+
+    def check_text(method: Method, positions: torch.Tensor) -> Any:
+        if len(positions) > (most := len(text.args)):
+            raise refuse(
+                "prompt", f"or negative_prompt has more than this model's {most} tokens. Shorten it."
+            )
+        return method(positions)
+
+    def check_video(method: Method, shape: Any, *args: Any) -> Any:
+        if shape[0] > video.offsets_t:
+            raise refuse("extra_params.num_latent_frames", f"must be at most {video.offsets_t}.")
+        if max(shape[1:]) > (patches := len(video.args[1])):
+            most = (
+                patches * pipeline.transformer.config.patch_size[-1] * pipeline.vae.spatial_compression_ratio
+            )
+            raise refuse("size", f"cannot be made: no side may be above {most}.")
+        return method(shape, *args)
+
+    wrap(text, "forward", lambda method: partial(check_text, method), undo)
+    wrap(video, "forward", lambda method: partial(check_video, method), undo)
+
+
 _REPAIRS = (
+    _kandinsky_positions,
     _neighborhood_attention,
     _echo_memory_audio,
     _inpainting_to_arrays,

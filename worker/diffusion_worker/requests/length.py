@@ -62,6 +62,10 @@ def _frame_rate(given: float | None, fields: Fields) -> tuple[float, dict[str, f
     if name and name in fields.extra_params:
         if not 1 <= fields.arguments[name] <= _MAX_FPS:
             raise refuse(f"extra_params.{name}", f"must be from 1 to {_MAX_FPS}.")
+        if fields.task.capabilities.sound and given not in (None, fields.arguments[name]):
+            raise refuse(
+                "fps", f"differs from extra_params.{name}, which the sound follows. Send one of them."
+            )
         return given or fields.arguments[name], {}
     default = fields.task.defaults["fps"]
     rate = given or default.value

@@ -87,7 +87,7 @@ def translate(offer: Offer, form: CallForm, arguments: Mapping[str, Any]) -> dic
     }
     _check_offered(offer, own)
     length = form.declared.get("num_frames")
-    if length and length.default:  # Some workflows have no default of their own.
+    if offer.needs_length and length and length.default:
         own.setdefault("num_frames", length.default)
     if own.get("guidance_scale", 1) > 1 and offer.blocks.model_name in modular_blocks.GUIDE_ONLY_AGAINST_TEXT:
         own.setdefault("negative_prompt", "")

@@ -54,14 +54,10 @@ class Inputs:
         name, hint = declared.name, declared.type_hint or self._hints.get(declared.name)
         if not annotations.kinds_of(hint):
             hint = modular_blocks.INPUT_TYPES.get(name, hint)
-<<<<<<< HEAD
-        default = self.defaults.get(name, declared.default)
-=======
         hint = self._described.get(name, hint)
-        default = self._defaults.get(name, declared.default)
+        default = self.defaults.get(name, declared.default)
         if default is None and declared.required and name == "num_frames":  # Another workflow's will do.
             default = next(iter(self._lengths), None)
->>>>>>> 6318bf6 (Reach a modular pipeline's audio, references and conditions from uploads)
         if default is None and declared.required and name not in ("width", "height", "num_inference_steps"):
             default = inspect.Parameter.empty
         return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=hint)

@@ -61,6 +61,12 @@ class Offer:
     def outputs(self) -> frozenset[str]:
         return frozenset(self.blocks.output_names)
 
+    @cached_property
+    def needs_length(self) -> bool:
+        """Whether some workflow has no default of its own for num_frames."""
+        taken = (each for workflow in self.workflows for each in workflow.path.inputs)
+        return any(each.name == "num_frames" and each.required for each in taken)
+
     @property
     def makes(self) -> Literal["images", "video"]:
         single_frames = all(each.fixed.get("num_frames") == 1 for each in self.workflows)

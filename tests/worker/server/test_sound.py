@@ -1,0 +1,204 @@
+"""Video with sound, audio uploads and mixed references over HTTP, compared with plain diffusers."""
+
+import base64
+
+import numpy as np
+import pytest
+import torch
+from diffusers.modular_pipelines import minimax_h3 as h3
+from diffusers.modular_pipelines.echo import encoders as echo_encoders
+
+from diffusion_worker.compat import mel_spectrogram
+from tests.modular_zoo import FAMILIES, call_plain, load_plain, sound
+from tests.modular_zoo.forms import form_for
+from tests.sound_files import audio_file, sine, soundtrack_of
+from tests.support import levels_apart
+from tests.worker.in_process import described, movie, noise, png, served
+
+pytestmark = pytest.mark.slow
+H3 = {"size": "32x32", "num_inference_steps": 3}
+SPEAKER = {"input_reference": png(noise(0, (64, 64)))}
+SPEECH = {"size": "64x64", "extra_params": {"num_latent_frames": 8}}
+# The number of channels, the samples a second and the frames a second of each family that makes sound.
+MADE = {
+    "modular-minimax-h3": (2, sound.H3_RATE, 24),
+    "modular-pika-h3-flex": (2, sound.H3_RATE, 24),
+    "modular-echo": (2, 6000, 25),
+    "modular-ltx2": (2, 6000, 24),
+    "modular-ltx25": (2, 6000, 24),
+}
+
+
+def assert_plain(made, pipeline, arguments):
+    state = call_plain(pipeline, arguments)
+    expected = state.get("audio")[0].numpy().clip(-1, 1)
+    assert expected.std() > 0.01
+    np.testing.assert_allclose(made.samples, expected, atol=1e-4)
+    assert levels_apart(made.frames.astype(int), state.get("videos")[0][: len(made.frames)]) <= 1
+
+
+@pytest.fixture(scope="module")
+def minimax(saved):
+    with served(saved("modular-minimax-h3"), serving={"limits": {"maxFrames": 400}}) as worker:
+        yield worker
+
+
+@pytest.fixture(scope="module")
+def kandinsky(saved):
+    limits = {"maxFrames": 150}
+    serving = {"limits": limits, "warmup": {"params": SPEECH["extra_params"]}}
+    with served(saved("modular-kandinsky-s2v"), serving=serving) as worker:
+        yield worker
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", MADE)
+def test_each_workflow_gives_the_plain_sound(name, saved):
+    family, pipeline = FAMILIES[name], load_plain(saved(name))
+    with served(saved(name)) as worker:
+        assert worker.card()["sound"]
+        for workflow, arguments in family.workflows.items():
+            files, fields = form_for(family, workflow)
+            mp4 = worker.post(files, **fields).content
+            assert_plain(worker.made, pipeline, arguments)
+            assert (len(soundtrack_of(mp4)[0]), worker.made.sample_rate, described(mp4)[3]) == MADE[name]
+
+
+def test_references_keep_their_order_their_frame_rate_and_their_sound(minimax):
+    frames, voice = [noise(seed) for seed in range(45)], sine(1.5, sound.H3_RATE, (300, 500))
+    files = [
+        audio_file(voice[:1], sound.H3_RATE, "flac", "flac"),
+        audio_file(voice, sound.H3_RATE, "mov", frames=frames, fps=30),
+        png(noise(1, (64, 32))),
+        movie(frames[:12], fps=12),
+    ]
+    references = [
+        h3.MiniMaxH3AudioReference(torch.tensor(voice[:1])),
+        h3.MiniMaxH3VideoReference(frames, 30, torch.tensor(voice)),
+        h3.MiniMaxH3ImageReference(noise(1, (64, 32))),
+        h3.MiniMaxH3VideoReference(frames[:12], 12),
+    ]
+    made = minimax.result({"references": files}, **H3)
+    assert len(made.frames) == 124
+    assert_plain(made, load_plain(minimax.folder), sound.H3 | sound.STEPS | {"references": references})
+
+
+def test_a_long_reference_is_cut_with_a_warning(minimax):
+    voice = sine(20, sound.H3_RATE)
+    reply = minimax.post({"references": [png(noise(0)), audio_file(voice, sound.H3_RATE)]}, **H3)
+    assert "only the first 5.17 seconds were used" in reply.headers["warning"]
+    references = [h3.MiniMaxH3ImageReference(noise(0)), h3.MiniMaxH3AudioReference(torch.tensor(voice))]
+    assert_plain(
+        minimax.made, load_plain(minimax.folder), sound.H3 | sound.STEPS | {"references": references}
+    )
+
+
+def test_a_last_frame_may_come_alone(minimax):
+    made = minimax.result({"last_image": png(noise(0))}, **H3)
+    assert_plain(made, load_plain(minimax.folder), sound.H3 | sound.STEPS | {"last_image": noise(0)})
+
+
+def test_seconds_give_that_much_video_and_sound_at_the_models_rate(minimax):
+    mp4 = minimax.post({}, seconds=6, **H3).content
+    heard, _ = soundtrack_of(mp4)
+    assert described(mp4) == (32, 32, 144, 24)
+    assert (len(heard), heard.shape[1] / 48_000) == (2, pytest.approx(6, abs=0.03))
+
+
+def test_the_model_card_gives_the_lengths_and_the_files(minimax):
+    card = minimax.card()
+    assert (card["frames"], card["sound"]) == ({"min": 120, "max": 345, "step": 1}, True)
+    generate = card["tasks"]["generate"]
+    assert (generate["defaults"]["fps"], generate["defaults"]["num_frames"]) == (24, 124)
+    references = generate["files"]["references"]
+    assert (references["type"], references["sample_rate"]) == ("reference", sound.H3_RATE)
+    assert set(card["tasks"]["edit"]["files"]) == {"input_reference", "last_image"}
+
+
+@pytest.mark.parametrize(
+    ("files", "fields", "message"),
+    [
+        ({}, {"fps": 30}, "fps must be 24"),
+        ({}, {"num_frames": 119}, "num_frames must be at least 120"),
+        ({}, {"num_frames": 346}, "num_frames must be at most 345"),
+        ({}, {"seconds": 4}, "seconds must be at least 5"),
+        ({}, {"seconds": 15}, "seconds must be at most 14.37"),
+        ({"references": [b"Some words."]}, {}, "references is not a whole image, video or audio file"),
+        ({"references": [png(noise(0))], "last_image": png(noise(0))}, {}, "cannot be used together with"),
+        ({"references": [png(noise(0))], "input_reference": png(noise(0))}, {}, "references cannot be used"),
+        ({"references": [audio_file(sine(1, 8000), 8000)]}, {}, "paired with at least one image or video"),
+        ({"references": [movie([noise(0)] * 148, 24)] * 5}, {}, "references has more video than 4 outputs"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_minimax_cannot_make_is_refused(minimax, files, fields, message):
+    assert message in minimax.refusal(files, **H3 | fields)
+
+
+def test_speech_gives_the_video_its_length_and_stays_as_it_was_uploaded(kandinsky):
+    speech = sine(1, 44_100, (300, 500))
+    reply = kandinsky.post(SPEAKER | {"audio": audio_file(speech, 44_100)}, **SPEECH)
+    assert described(reply.content) == (64, 64, 25, 25)
+    np.testing.assert_array_equal(kandinsky.made.samples, speech)
+    heard, _ = soundtrack_of(reply.content)
+    assert np.abs(heard[:, :48_000] - sine(1, 48_000, (300, 500))).mean() < 0.01
+    audio = kandinsky.card()["tasks"]["edit"]["files"]["audio"]
+    assert (audio["type"], audio["required"], audio["sample_rate"]) == ("audio", True, 16_000)
+
+
+def test_speech_may_be_a_data_url_of_a_video(kandinsky):
+    video = audio_file(sine(0.4, 16_000), 16_000, "mov", frames=[noise(0)])
+    url = f"data:video/quicktime;base64,{base64.b64encode(video).decode()}"
+    np.testing.assert_array_equal(kandinsky.result(SPEAKER, audio=url, **SPEECH).samples, sine(0.4, 16_000))
+
+
+WORD = audio_file(sine(0.2, 8000), 8000)
+
+
+@pytest.mark.parametrize(
+    ("audio", "fields", "message"),
+    [
+        ([], {}, "audio is required"),
+        ([WORD, WORD], {}, "audio has 2 files"),
+        ([png(noise(0))], {}, "audio is not a whole WAV"),
+        ([movie([noise(0)])], {}, "audio holds no sound"),
+        ([audio_file(sine(7, 8000), 8000)], {}, "limit of 150 frames at 25 a second. Cut it to 6 seconds."),
+        ([audio_file(sine(0.01, 8000), 8000)], {}, "audio is shorter than one frame"),
+        ([WORD], {"fps": 10, "extra_params": {"fps": 30}}, "fps differs from extra_params.fps"),
+        ([WORD], {"extra_params": {"num_latent_frames": 129}}, "num_latent_frames must be at most 128"),
+        ([WORD], {"size": "2064x64"}, "no side may be above 2048"),
+        ([WORD], {"prompt": "a" * 4100}, "more than this model's 4096 tokens"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_kandinsky_cannot_make_is_refused(kandinsky, audio, fields, message):
+    assert message in kandinsky.refusal(SPEAKER | {"audio": audio}, **SPEECH | fields)
+
+
+@pytest.mark.exhaustive
+def test_echo_remembers_a_sound_with_each_image(saved, monkeypatch):
+    voices, images = [sine(1, 16_000, (pitch, 700)) for pitch in (300, 500)], [noise(0), noise(1)]
+    files = {
+        "memory_images": [png(image) for image in images],
+        "memory_audio_waveforms": [audio_file(voice, 16_000) for voice in voices],
+    }
+    _, fields = form_for(FAMILIES["modular-echo"], "text2video")
+    with served(saved("modular-echo")) as worker:
+        made = worker.result(files, **fields)
+        silent = worker.result({"memory_images": files["memory_images"]}, **fields)
+        assert "one entry per" in worker.refusal(files | {"memory_images": [png(images[0])]}, **fields)
+    assert np.abs(made.samples - silent.samples).max() > 1e-3
+    encode = mel_spectrogram.without_torchaudio(echo_encoders._encode_audio)
+    monkeypatch.setattr(echo_encoders, "_encode_audio", encode)
+    memory = {"memory_images": images, "memory_audio_waveforms": list(map(torch.tensor, voices))}
+    assert_plain(made, load_plain(saved("modular-echo")), sound.ECHO | memory)
+
+
+@pytest.mark.exhaustive
+def test_a_length_that_the_model_chooses_stays_within_the_limit(saved):
+    fields = {"size": "32x32", "extra_params": {"min_seconds": 0.5}}
+    with served(saved("modular-ltx25"), serving={"limits": {"maxFrames": 17}}) as worker:
+        assert len(worker.result({}, **fields).frames) == 17
+        assert len(worker.result({"reference_conditions": [png(noise(0))]}, **fields).frames) == 17
+        refusal = worker.refusal({}, size="32x32", extra_params={"max_seconds": 2})
+    assert refusal.startswith("extra_params.max_seconds is above this deployment's limit of 17 frames")
