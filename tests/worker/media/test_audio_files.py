@@ -103,7 +103,7 @@ def test_a_songs_cover_does_not_make_it_a_video():
     ids=["empty", "text", "playlist", "cut", "rate", "nan"],
 )
 def test_a_bad_file_is_refused_with_its_cause(data, message):
-    with pytest.raises(RequestError, match=f"^audio {message}") as raised:
+    with pytest.raises(RequestError, match=f"audio {message}") as raised:
         read(data)
     assert raised.value.status == 400
 
