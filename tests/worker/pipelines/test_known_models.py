@@ -79,6 +79,63 @@ def test_a_fine_tune_under_any_name_is_recognised_by_its_configs(family, fields,
     assert recognised(family, **fields).by == "configs"
 
 
+@pytest.mark.parametrize(
+    ("pipeline", "dit", "name"),
+    [
+        (d.FluxModularPipeline, DEV[1], "FLUX.1 dev"),
+        (d.FluxKontextModularPipeline, DEV[1], "FLUX.1 Kontext"),
+        (d.Flux2KleinModularPipeline, KLEIN[1], "FLUX.2 klein"),
+        (d.Flux2KleinBaseModularPipeline, KLEIN[1], "FLUX.2 klein base"),
+        (d.Krea2TurboModularPipeline, KREA[1], "Krea 2 Turbo"),
+        (d.QwenImageEditPlusModularPipeline, QWEN[1], "Qwen-Image-Edit 2509 and 2511"),
+        (d.WanModularPipeline, WAN_14B[1], "Wan"),
+        (d.Wan22ModularPipeline, WAN_14B[1], "Wan 2.2 A14B text-to-video"),
+        (d.Wan22Image2VideoModularPipeline, WAN_14B[1] | {"in_channels": 36}, "Wan 2.2 A14B image-to-video"),
+        (
+            d.WanImage2VideoModularPipeline,
+            WAN_14B[1] | {"in_channels": 36, "image_dim": 1280},
+            "Wan 2.1 image-to-video",
+        ),
+        (d.WanAnimate2ModularPipeline, config(d.WanAnimate2Transformer3DModel), "Wan-Animate-2 14B"),
+        (
+            d.WanAnimate2DistilledModularPipeline,
+            config(d.WanAnimate2Transformer3DModel),
+            "Wan-Animate-2, distilled",
+        ),
+        (d.PAN2ModularPipeline, config(d.PAN2Transformer3DModel), "PAN2"),
+        (d.HeliosPyramidModularPipeline, config(d.HeliosTransformer3DModel), "Helios"),
+        (d.HeliosPyramidDistilledModularPipeline, config(d.HeliosTransformer3DModel), "Helios-Distilled"),
+        (d.Cosmos3OmniModularPipeline, config(d.Cosmos3OmniTransformer), "Cosmos 3"),
+        (d.Cosmos3DistilledModularPipeline, config(d.Cosmos3OmniTransformer), "Cosmos 3, distilled"),
+        (d.MiniMaxH3ImageModularPipeline, config(d.MiniMaxH3ImageTransformer2DModel), "MiniMax-H3-Image"),
+        (d.PH3ImageModularPipeline, config(d.MiniMaxH3Transformer3DModel), "P-H3-Image"),
+        (d.Wan22VaceModularPipeline, config(d.WanVACETransformer3DModel), "Wan"),
+    ],
+)
+def test_a_model_is_recognised_under_its_modular_class(pipeline, dit, name):
+    assert recognised((pipeline.__name__, dit)).name == name
+
+
+@pytest.mark.parametrize(
+    ("pipeline", "dit", "fields", "expected"),
+    [
+        (d.Flux3ModularPipeline, config(d.Flux3Transformer2DModel), {}, (50, 3.5)),
+        (d.Flux3DistilledModularPipeline, config(d.Flux3Transformer2DModel, flow_map=True), {}, (16, None)),
+        (d.AnimaModularPipeline, config(d.CosmosTransformer3DModel, num_attention_heads=16), {}, (50, 4)),
+        (d.ZImageModularPipeline, Z_IMAGE[1], TURBO_SHIFT, (8, 0)),
+        (d.ZImageModularPipeline, Z_IMAGE[1], {"scheduler": {"shift": 6.0}}, (50, 5)),
+        (d.QwenImage21ModularPipeline, config(d.QwenImage21Transformer2DModel), {}, (40, 1)),
+        (d.QwenImage21TurboModularPipeline, config(d.QwenImage21Transformer2DModel), {}, (8, None)),
+        (d.Krea2ModularPipeline, KREA[1], {}, (28, 4.5)),
+        (d.Ideogram4ModularPipeline, config(d.Ideogram4Transformer2DModel), {}, (48, None)),
+        (d.StableDiffusion3ModularPipeline, SD35[1], {}, (None, 4.5)),
+        (d.StableDiffusionXLModularPipeline, SDXL[1], {"uri": "hf://stabilityai/sdxl-turbo"}, (1, 0)),
+    ],
+)
+def test_a_modular_image_model_gets_its_published_steps_and_guidance(pipeline, dit, fields, expected):
+    assert sampled((pipeline.__name__, dit), **fields) == expected
+
+
 def test_wan_5b_gets_its_publishers_size_length_and_rate():
     settings = recognised(WAN_5B).settings
     assert (settings.size, settings.frames, settings.fps) == ("1280x704", 121, 24)
@@ -171,6 +228,9 @@ def test_a_small_model_of_the_same_class_gets_only_the_frame_rate():
         (d.CogVideoXImageToVideoPipeline, {"patch_size_t": 2}, 16),
         (d.MochiPipeline, {}, 30),
         (d.WanAnimatePipeline, {}, 30),
+        (d.WanAnimate2ModularPipeline, {}, 24),
+        (d.HeliosPyramidModularPipeline, {}, 24),
+        (d.HunyuanVideo15ModularPipeline, {}, 24),
         (d.WanVACEPipeline, {}, 16),
         (d.AllegroPipeline, {}, 15),
         (d.Kandinsky5I2VPipeline, {}, 24),
@@ -182,7 +242,8 @@ def test_a_video_family_has_its_published_rate(pipeline, dit, rate):
 
 @pytest.mark.parametrize("row", KNOWN_MODELS, ids=lambda row: row.name)
 def test_each_row_names_pipelines_that_diffusers_has(row):
-    assert any(re.match(row.pipelines, name) for name in dir(d) if name.endswith("Pipeline"))
+    names = [recognition.standard_form(name)[0] for name in dir(d) if name.endswith("Pipeline")]
+    assert any(re.match(row.pipelines, name) for name in names)
 
 
 @pytest.mark.parametrize(

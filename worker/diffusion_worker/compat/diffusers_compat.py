@@ -26,6 +26,8 @@ ENCODE_PROMPT_METHODS = ("encode_prompt", "_encode_prompt")
 ENCODE_IMAGE_METHOD = "_encode_vae_image"
 # The method with which PixArt, Sana, DeepFloyd IF and others take URLs and markup out of one prompt.
 CLEAN_CAPTION_METHOD = "_clean_caption"
+# The function in Echo's `encoders` that turns a waveform into latents.
+ECHO_AUDIO_FUNCTION = "_encode_audio"
 
 
 class InitArguments(NamedTuple):
@@ -64,6 +66,26 @@ def float32_modules(model: Any) -> set[str]:
     """The names of the submodules that a model or its class keeps in float32."""
     listed = model._keep_in_fp32_modules or ()
     return {listed} if isinstance(listed, str) else set(listed)
+
+
+# Modular pipelines
+
+
+def declared_workflows(blocks: Any) -> Mapping[str, Any]:
+    """For each workflow, the inputs that select it: one dict, or a tuple of alternatives."""
+    return blocks._workflow_map or {}
+
+
+def live_blocks(pipeline: Any) -> Any:
+    """The blocks that the pipeline runs. Its `blocks` is a copy of them."""
+    return pipeline._blocks
+
+
+def modular_class_name(model_name: str | None, index: Mapping[str, Any]) -> str | None:
+    """The pipeline class that diffusers gives the blocks of this model."""
+    from diffusers.modular_pipelines.modular_pipeline import MODULAR_PIPELINE_MAPPING
+
+    return MODULAR_PIPELINE_MAPPING[model_name](index) if model_name in MODULAR_PIPELINE_MAPPING else None
 
 
 # Single files
@@ -116,6 +138,14 @@ def check_attention_requirements(backend: str) -> None:
     )
 
     _check_attention_backend_requirements(AttentionBackendName(backend))
+
+
+def wrap_attention_backend(backend: str, wrapper: Callable[[Any], Any]) -> None:
+    """Replace the function of a backend, which diffusers calls with keyword arguments alone."""
+    from diffusers.models.attention_dispatch import AttentionBackendName, _AttentionBackendRegistry
+
+    functions, name = _AttentionBackendRegistry._backends, AttentionBackendName(backend)
+    functions[name] = wrapper(functions[name])
 
 
 def has_attention_backends(model: nn.Module) -> bool:

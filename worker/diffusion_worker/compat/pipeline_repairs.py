@@ -13,8 +13,9 @@ from typing import Any
 import torch
 import transformers
 
-from diffusion_worker.compat import diffusers_compat
+from diffusion_worker.compat import diffusers_compat, mel_spectrogram, neighborhood_attention
 from diffusion_worker.hooks import Method, wrap
+from diffusion_worker.request_error import refuse
 
 # A caption is cleaned in one piece up to this many characters, which is about three times what PixArt reads.
 _WHOLE_CAPTION = 4000
@@ -92,4 +93,88 @@ def _caption_cleaning(pipeline: Any, undo: ExitStack) -> None:
         wrap(pipeline, name, lambda clean: partial(in_pieces, clean), undo)
 
 
-_REPAIRS = (_clip_skip, _chroma_inpainting, _normalised_latents, _caption_cleaning)
+def _singular_block_noise(pipeline: Any, undo: ExitStack) -> None:
+    """Helios' stages factorise a matrix that its published gamma makes singular, so rounding may fail it."""
+    scheduler = getattr(pipeline, "scheduler", None)
+    if not type(pipeline).__name__.startswith("HeliosPyramid") or scheduler is None:
+        return
+    gamma, (_, rows, columns) = scheduler.config.gamma, pipeline.transformer.config.patch_size
+    identity = torch.eye(rows * columns, device=pipeline.transformer.device)
+    if torch.linalg.cholesky_ex(identity * (1 + gamma) - gamma).info:
+        name = diffusers_compat.CONFIG_ATTRIBUTE
+        undo.callback(vars(scheduler).__setitem__, name, vars(scheduler)[name])
+        scheduler.register_to_config(gamma=gamma - 1e-6)
+
+
+def _inpainting_to_arrays(pipeline: Any, undo: ExitStack) -> None:
+    """Qwen-Image's inpainting blocks refuse arrays even with nothing to paste, and then return PIL images.
+
+    Those would show NaN as black. The worker crops and pastes by itself, so the blocks never have to.
+    """
+
+    def preprocess(method: Method, *args: Any, **kwargs: Any) -> Any:
+        image, mask, _ = method(*args, **kwargs)
+        return image, mask, None
+
+    if (processor := getattr(pipeline, "image_mask_processor", None)) is not None:
+        wrap(processor, "preprocess", lambda method: partial(preprocess, method), undo)
+        wrap(processor, "postprocess", lambda method: partial(method, output_type="np"), undo)
+
+
+def _echo_memory_audio(pipeline: Any, undo: ExitStack) -> None:
+    """Echo imports torchaudio for one spectrogram. This repair stays, since all lanes share the module."""
+    if type(pipeline).__name__ == "EchoModularPipeline":
+        from diffusers.modular_pipelines.echo import encoders
+
+        names = vars(encoders)
+        name = diffusers_compat.ECHO_AUDIO_FUNCTION
+        names[name] = mel_spectrogram.without_torchaudio(names[name])
+
+
+def _neighborhood_attention(pipeline: Any, undo: ExitStack) -> None:
+    """The mask that LTX-2.5's diffusion decoder builds is larger than any GPU's memory."""
+    decoder = getattr(pipeline, "diffusion_decoder", None)
+    for module in decoder.modules() if decoder else ():
+        if type(getattr(module, "processor", None)).__name__ == "LTX2VideoVaeNeighborhoodAttnProcessor":
+            undo.callback(module.set_processor, module.processor)
+            module.set_processor(neighborhood_attention.Processor())
+
+
+def _kandinsky_positions(pipeline: Any, undo: ExitStack) -> None:
+    """Kandinsky S2V looks positions up in tables unchecked. On a GPU, an index past the end is fatal."""
+    if not type(pipeline).__name__.startswith("KandinskyS2V"):
+        return
+    text, video = pipeline.transformer.text_rope_embeddings, pipeline.transformer.visual_rope_embeddings
+
+    def check_text(method: Method, positions: torch.Tensor) -> Any:
+        if len(positions) > (most := len(text.args)):
+            raise refuse(
+                "prompt", f"or negative_prompt has more than this model's {most} tokens. Shorten it."
+            )
+        return method(positions)
+
+    def check_video(method: Method, shape: Any, *args: Any) -> Any:
+        if shape[0] > video.offsets_t:
+            raise refuse("extra_params.num_latent_frames", f"must be at most {video.offsets_t}.")
+        if max(shape[1:]) > (patches := len(video.args[1])):
+            most = (
+                patches * pipeline.transformer.config.patch_size[-1] * pipeline.vae.spatial_compression_ratio
+            )
+            raise refuse("size", f"cannot be made: no side may be above {most}.")
+        return method(shape, *args)
+
+    wrap(text, "forward", lambda method: partial(check_text, method), undo)
+    wrap(video, "forward", lambda method: partial(check_video, method), undo)
+
+
+_REPAIRS = (
+    _kandinsky_positions,
+    _neighborhood_attention,
+    _echo_memory_audio,
+    _inpainting_to_arrays,
+    _singular_block_noise,
+    _clip_skip,
+    _chroma_inpainting,
+    _normalised_latents,
+    _caption_cleaning,
+)

@@ -54,6 +54,7 @@ def after_warm_up(
     only_size = geometry.only_size
     if not first.takes_size and not sized_by_video:
         only_size = made.size if made else None
+    takes_soundtrack = any(taken.required and taken.is_soundtrack for taken in first.file_inputs().values())
     return replace(
         _from_configs(adapter, dimensions),
         video=video,
@@ -67,19 +68,15 @@ def after_warm_up(
         largest_side=side,
         chooses_size=geometry.chooses_size or sized_by_video,
         max_tokens=dimensions.max_tokens,
-        never_guides=never_guides(pipeline),
+        never_guides=adapter.never_guides(pipeline, dimensions.dits),
         settings=request_settings.current(pipeline),
         classes=dimensions.classes,
         labels=dict(getattr(pipeline, "labels", {})),
-        sound=made is not None and made.sound is not None,
+        chooses_length=takes_soundtrack or getattr(pipeline, "duration_head", None) is not None,
+        sound=takes_soundtrack or (made is not None and made.sound is not None),
         enlargement=1 if "width" in declared else float(1 / geometry.scale),
         trained_size=dimensions.trained_size,
     )
-
-
-def never_guides(pipeline: Any) -> bool:
-    """Whether the pipeline's config turns guidance off. Other pipelines mean other things by is_distilled."""
-    return type(pipeline).__name__.startswith("Flux2Klein") and bool(pipeline.config.get("is_distilled"))
 
 
 def _from_configs(adapter: PipelineAdapter, dimensions: Dimensions) -> PipelineCapabilities:
@@ -92,7 +89,8 @@ def _from_configs(adapter: PipelineAdapter, dimensions: Dimensions) -> PipelineC
         inputs={},
         size_step=1,
         frame_step=dimensions.frame_step,
-        min_frames=1,
+        min_frames=dimensions.min_frames,
+        frame_rate=dimensions.frame_rate,
         most_frames=dimensions.most_frames,
         default_size=None,
         only_size=None,

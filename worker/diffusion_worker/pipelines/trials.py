@@ -6,12 +6,15 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from diffusion_worker.media.values import Size
+from diffusion_worker.pipelines.argument_names import describe_parameters
 from diffusion_worker.pipelines.call_forms import CallForm
 from diffusion_worker.pipelines.dimensions import Dimensions
 from diffusion_worker.pipelines.prompts import long_prompts
+from diffusion_worker.requests.capabilities import argument_for
 
 # A long prompt takes more memory if it is encoded in chunks, or by an encoder that does not pad.
 _LONG_PROMPT = "a photograph of " * math.ceil(long_prompts.MAX_TOKENS / 3)
+_USUAL_FRAME_RATE = 24
 # With these arguments, a pipeline works at a size of its own, however small the one that it is asked for.
 RESIZING = ("use_resolution_binning", "_auto_resize")
 
@@ -50,6 +53,8 @@ def trial_arguments(
     if shape.size:
         wanted |= dict.fromkeys(RESIZING, False)
     wanted |= {name: shape.steps for name in declared if name.endswith("_num_inference_steps")}
+    for name in (name for name in declared if name.endswith("_num_inference_steps_list") and shape.steps):
+        wanted[name] = [shape.steps] * len(declared[name].default)  # One number for each stage.
     if "guidance_schedule" in declared and "guidance_schedule" not in params:
         wanted["guidance_scale"] = 2.0  # The default schedule suits only the default number of steps.
     wanted |= params
@@ -62,10 +67,14 @@ def trial_arguments(
     }
     taken = {*declared, *(Size._fields if form.takes_size else ())}
     arguments = {name: value for name, value in wanted.items() if name in taken and value is not None}
-    canvas = shape.size or dimensions.trained_size or Size(512, 512)
     default_frames = declared["num_frames"].default if "num_frames" in declared else None
     frames = shape.frames or default_frames or dimensions.trained_frames or few_frames(dimensions)
-    return arguments | {arg.key: arg.blank(canvas, frames) for arg in form.inputs}
+    rate = argument_for("frame_rate", describe_parameters(declared))
+    fps = (rate and arguments.get(rate, declared[rate].default)) or dimensions.frame_rate or _USUAL_FRAME_RATE
+    # A video pipeline that chooses its size from the shape of an image makes more pixels of a wide one.
+    is_wide = "width" in declared and (rate or dimensions.frame_rate)
+    canvas = shape.size or dimensions.trained_size or Size(768 if is_wide else 512, 512)
+    return arguments | {arg.key: arg.blank(canvas, frames, fps) for arg in form.inputs}
 
 
 def demanding_arguments(
@@ -99,4 +108,4 @@ def demanding_arguments(
 
 def few_frames(dimensions: Dimensions) -> int:
     """The length of a short video."""
-    return 2 * dimensions.frame_step + 1
+    return max(2 * dimensions.frame_step + 1, dimensions.min_frames)

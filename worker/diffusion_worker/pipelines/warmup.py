@@ -72,7 +72,7 @@ class WarmUp:
         self._call, self._check_device = call, check_device
         self._defaults, self._declared = serving.defaults, adapter.parameters
         self._params = {ALIASES.get(name, name): value for name, value in serving.warmup.params.items()}
-        self._geometry = Geometry(dimensions.size_step)
+        self._geometry = Geometry(dimensions.size_step, min_frames=dimensions.min_frames)
         scale, step = dimensions.latent_scale, dimensions.size_step
         small = round_up(_SMALL_LATENT_SIDE * scale, 2 * step)
         self._sides = list(dict.fromkeys((small, round_up(4 * small, math.lcm(ROUND_SIDE, step)))))
@@ -262,7 +262,7 @@ class WarmUp:
 
     def _further_forms(self, first: CallForm, candidates: list[CallForm], video: bool) -> Iterator[CallForm]:
         """The call forms for other tasks than the first's: the pipeline's own, then task pipelines'."""
-        yield from (form for form in candidates if set(form.inputs) > set(first.inputs))
+        yield from (form for form in candidates if form.workflow or set(form.inputs) > set(first.inputs))
         if video:  # Some start from either an image or a video.
             yield from (form for form in candidates if form.inputs and form.task == "generate")
         if not first.inputs:

@@ -5,20 +5,22 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from diffusion_worker.media.values import RequestSize, Size
+from diffusion_worker.media.values import RequestSize, Size, SoundFormat
 
 # What a request starts from besides its prompt: nothing, an image, or an image and a mask. A task may take
 # further inputs, such as a control image or a video: see `FileInput`.
 Task = Literal["generate", "edit", "inpaint"]
-# A condition is an image or a video, with settings of its own such as its position and its strength.
-MediaKind = Literal["image", "video", "condition"]
+# A condition is an image or a video, with settings of its own such as its position and its strength. A
+# reference is an image, a video or a sound.
+MediaKind = Literal["image", "video", "audio", "condition", "reference"]
 MAX_REFERENCES = 16  # Files in one field, as in OpenAI's API.
 # Maps the unusual names that some pipelines give an argument to its usual name.
 ALIASES = {"video_length": "num_frames", "frames": "num_frames"}
 # What a request may change that is no argument of a pipeline: see `pipelines/request_settings.py`.
 SETTINGS = ("flow_shift", "boundary_ratio", "vae_use_tiling", "vae_use_slicing")
-# What the worker uses an argument for. An edit runs only the `share_of_steps` of its steps.
-Role = Literal["count", "frame_rate", "share_of_steps"]
+# What the worker uses an argument for. An edit runs only the `share_of_steps` of its steps. A pipeline that
+# chooses a length keeps it within the seconds of `longest`.
+Role = Literal["count", "frame_rate", "longest", "share_of_steps"]
 # What a number counts, and so which limit applies to it.
 Unit = Literal["timestep", "steps", "frames", "repeats", "pixels", "side", "tokens", "images"]
 # What a value in extra_params must be. Outside of 0 to 1, a fraction gives no error, but noise or NaN.
@@ -36,11 +38,19 @@ class Parameter:
     choices: int | None = None  # If set, it indexes a table of this length. On a GPU, a wrong index is fatal.
     is_tuple: bool = False  # The pipeline takes a tuple where a request has a list.
     length: int | None = None  # The number of items, if the tuple's type gives one.
+    off_up_to: float = 1  # As a guidance scale, it gives no guidance at this value or below.
+    refusal: str | None = None  # Why this deployment cannot turn such a flag on.
+    needs: frozenset[str] = frozenset()  # If there are any, it is read only beside one of these arguments.
     # `pipelines/argument_names.py` fills in the rest.
     role: Role | None = None
     extra_kinds: frozenset[str] = frozenset()  # Those of `kinds` that extra_params may give it.
     rules: frozenset[Rule] = frozenset()
     key_rules: Mapping[Rule, str] = field(default_factory=dict)  # For unknown keys: see `matching_rules`.
+
+    def is_read(self, arguments: Mapping[str, Any]) -> bool:
+        """Whether a call with these arguments, under the pipeline's own names, reads this one."""
+        given = (arguments.get(name) for name in self.needs)
+        return not self.needs or any(value is not None and value is not False for value in given)
 
 
 def matching_rules(name: str, patterns: Mapping[Rule, str]) -> frozenset[Rule]:
@@ -57,7 +67,8 @@ class FileInput:
     """An argument of a pipeline that a request fills with files.
 
     In `RequestParams.arguments` an image is a PIL image, a video is a list of those, and several of either
-    are a list. Conditions are always a list.
+    are a list. Audio is a `Sound`, and a video among references is a `Clip`. Conditions and references are
+    always a list.
     """
 
     argument: str  # The pipeline's name for it.
@@ -68,12 +79,19 @@ class FileInput:
     most: int = 1
     aligned: bool = False  # A video with one frame for each frame of the output.
     needs_mode: bool = False  # The pipeline ignores it in its default `mode`.
+    sound: SoundFormat | None = None  # Set for audio and for references.
+    excludes: tuple[str, ...] = ()  # The arguments that cannot be given beside it.
     # `pipelines/argument_names.py` fills in the rest.
     takes_references: bool = False  # It takes any number of images that the output is to draw on.
     shape_priority: int | None = 0  # The output takes the shape of the image with the lowest, if any has one.
     covers_main_image: bool = False  # The pipeline stretches it to the main image, like a control image.
     keeps_shape: bool = False  # An aligned video that is not stretched to the output, like a crop of a face.
     takes_latent_frames: bool = False  # The output needs a latent frame for each of its images.
+
+    @property
+    def is_soundtrack(self) -> bool:
+        """Whether it is the sound that the video is made to."""
+        return self.kind == "audio" and self.most == 1
 
 
 @dataclass(frozen=True)
@@ -88,6 +106,8 @@ class ModelSettings:
     size: str | None = None
     frames: int | None = None
     fps: int | None = None
+    # Any other arguments, by the pipeline's own names.
+    arguments: Mapping[str, Any] = field(default_factory=dict, hash=False)
 
 
 @dataclass(frozen=True)
@@ -148,12 +168,15 @@ class PipelineCapabilities:
     trained_size: Size | None = None  # The size that its config gives, which stands in for `default_size`.
     never_guides: bool = False  # guidance_scale has no effect, and there is no true_cfg_scale either.
     settings: Mapping[str, float] = field(default_factory=dict)  # Its own value of each that has an effect.
-    most_frames: int | None = None  # The longest video that its table of positions reaches.
+    most_frames: int | None = None  # The longest video that it can make.
+    chooses_length: bool = False  # Without num_frames, the length follows from the prompt or from a sound.
+    frame_rate: float | None = None  # Set if it makes its frames and their sound for one rate alone.
     known: Recognised | None = None
     capacity: Capacity | None = None  # Set if the rank has measured its memory.
 
     @property
     def guidance_argument(self) -> str:
         """The argument that `serving.defaults.guidance` and the table of known models set."""
-        by_true_cfg = self.known and self.known.settings.negative_prompt is not None
+        takes_it = any("true_cfg_scale" in parameters for parameters in self.tasks.values())
+        by_true_cfg = takes_it and self.known and self.known.settings.negative_prompt is not None
         return "true_cfg_scale" if by_true_cfg else "guidance_scale"

@@ -59,6 +59,7 @@ def defaults_for(
     }
     of_pipeline = {name: declared[name].default for name in _ARGUMENTS if name in declared}
     of_pipeline["size"] = capabilities.default_size
+    of_pipeline["fps"] = capabilities.frame_rate
     if capabilities.video and (rate := argument_for("frame_rate", declared)):
         of_pipeline["fps"] = declared[rate].default or None
     layers: dict[Source, Mapping[str, Any]] = {
@@ -92,7 +93,7 @@ def _of_model(serving: Serving, capabilities: PipelineCapabilities, declared: Pa
     """The values of the model's row that this deployment can use. The others are left to the pipeline."""
     known, given, limits = capabilities.known, serving.defaults, serving.limits
     row = known.settings if known else ModelSettings()
-    arguments: dict[str, Any] = {}
+    arguments: dict[str, Any] = dict(row.arguments)
     if row.steps and passes(check_limit, "steps", row.steps, limits.max_steps):
         arguments["num_inference_steps"] = row.steps
     if row.frames and passes(check_frames, row.frames, limits, capabilities):

@@ -15,6 +15,7 @@ from diffusion_worker.media.values import Size
 from diffusion_worker.request_error import refuse
 from diffusion_worker.requests.capabilities import ALIASES, argument_for
 from diffusion_worker.requests.checks import (
+    check_frame_rate,
     check_frames,
     check_limit,
     check_size,
@@ -53,6 +54,8 @@ def check_fields(body: GenerationBody, used: UsedFields, task: ModelTask) -> Fie
         del arguments["num_inference_steps"]
     if isinstance(body, VideoRequest) and body.num_frames:
         check_num_frames(body.num_frames, task)
+    if isinstance(body, VideoRequest) and body.fps:
+        check_frame_rate(body.fps, task.capabilities)
     subject = _subject_arguments(body, arguments.get("class_labels"), task)
     if body.prompt and not subject.keys() & {"prompt", "class_labels"}:
         warnings.append(ignore("prompt", "has no effect, since this model reads no text.", task))
@@ -189,9 +192,11 @@ def _unused_guidance(asked: Fields, arguments: Mapping[str, Any]) -> Iterator[tu
     """The fields that the guidance of `arguments` leaves unused, each with why and its neutral value."""
     task, second_scale = asked.task, asked.body.guidance_scale_2 or 0
     scale_name = "true_cfg_scale" if "true_cfg_scale" in task.parameters else "guidance_scale"
-    if isinstance(scale := task.effective(arguments, scale_name), int | float) and scale <= 1:
-        reason = f"has no effect on this model unless {scale_name} is above 1."
-        if asked.arguments.get("negative_prompt"):
+    scale = task.effective(arguments, scale_name)
+    if isinstance(scale, int | float) and scale <= (off := task.parameters[scale_name].off_up_to):
+        reason = f"has no effect on this model unless {scale_name} is above {off:g}."
+        guides_sound = (task.effective(arguments, "audio_guidance_scale") or 0) > 1
+        if asked.arguments.get("negative_prompt") and not guides_sound:
             yield "negative_prompt", reason, ""
         if second_scale > 1 and not why_ignored("guidance_scale_2", second_scale, task):
             yield "guidance_scale_2", reason, None

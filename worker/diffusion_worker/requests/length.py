@@ -51,6 +51,8 @@ def choose_length(fields: Fields, video: FirstVideo | None) -> Length:
     if frames:
         check_num_frames(frames, task)
         arguments["num_frames"] = frames
+    elif rate and task.capabilities.chooses_length:
+        arguments |= _within_the_limit(rate, fields)
     return Length(frames, rate, arguments, tuple(warnings))
 
 
@@ -60,10 +62,28 @@ def _frame_rate(given: float | None, fields: Fields) -> tuple[float, dict[str, f
     if name and name in fields.extra_params:
         if not 1 <= fields.arguments[name] <= _MAX_FPS:
             raise refuse(f"extra_params.{name}", f"must be from 1 to {_MAX_FPS}.")
+        if fields.task.capabilities.sound and given not in (None, fields.arguments[name]):
+            raise refuse(
+                "fps", f"differs from extra_params.{name}, which the sound follows. Send one of them."
+            )
         return given or fields.arguments[name], {}
     default = fields.task.defaults["fps"]
     rate = given or default.value
     return rate, {name: rate} if name and (given or default.must_be_passed) else {}
+
+
+def _within_the_limit(rate: float, fields: Fields) -> dict[str, float]:
+    """The argument that keeps a length which the pipeline chooses within maxFrames, if it needs one."""
+    task, most = fields.task, fields.task.limits.max_frames
+    name = argument_for("longest", task.parameters)
+    if not name or task.effective(fields.arguments, name) * rate <= most:
+        return {}
+    if name in fields.extra_params:
+        limit = f"this deployment's limit of {most} frames at {rate:g} a second"
+        raise refuse(
+            f"extra_params.{name}", f"is above {limit}. Use {int(most / rate * 100) / 100:g} or less."
+        )
+    return {name: most / rate}
 
 
 def _frames_for(seconds: float, rate: float, task: ModelTask) -> int:
@@ -75,6 +95,8 @@ def _frames_for(seconds: float, rate: float, task: ModelTask) -> int:
     shortest = -((1 - task.capabilities.min_frames) // step) * step + 1
     if frames < shortest:
         raise refuse("seconds", f"must be at least {shortest / rate:.3g} for this model.")
+    if (longest := task.capabilities.most_frames) and frames > longest:
+        raise refuse("seconds", f"must be at most {int(longest / rate * 100) / 100:g} for this model.")
     # Models make 4 seconds at 16 frames a second as 65 frames. With a limit of 64, 61 will do.
     if frames > most >= seconds * rate and frames - step >= shortest:
         return frames - step

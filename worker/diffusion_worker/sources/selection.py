@@ -1,43 +1,74 @@
 """Which of the files under a URI are needed. It works on names, and reads only small JSON files."""
 
+import hashlib
+import json
 import os
-from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import astuple
 from functools import partial
+from itertools import product
 from pathlib import Path, PurePosixPath
 
 from diffusion_api.reasons import Failure, Reason
-from diffusion_worker.sources import weight_files
+from diffusion_api.spec import Model
+from diffusion_worker.sources import pipeline_index, weight_files
 from diffusion_worker.sources.base import Selection
+from diffusion_worker.sources.pipeline_index import IndexEntry, NamesIn, PipelineIndex
 
 # The file types of configs, tokenizers and processors. Code is never fetched.
 _SUPPORT_FILES = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".spm")
+Needed = Callable[[PipelineIndex, NamesIn], Collection[str]]  # Gives the components that will be loaded.
 PEFT_WEIGHTS, PEFT_CONFIG = "adapter_model.safetensors", "adapter_config.json"
 
 
-@dataclass(frozen=True)
-class IndexEntry:
-    """A component as model_index.json names it."""
+def pipeline(origin: str, model: Model, needed: Needed | None = None) -> Selection:
+    """A pipeline's configs, and the weights of those components that do not come from elsewhere.
 
-    name: str
-    package: str
-    class_name: str
+    Of a modular pipeline's components, only those that are `needed` get their weights.
+    """
+    replaced = {name for name, override in model.components.items() if override.uri}
 
-    @property
-    def libraries(self) -> tuple[str, ...]:
-        """A class from a pipeline's own package may be built on either library."""
-        return (self.package,) if self.package in weight_files.LIBRARIES else weight_files.LIBRARIES
+    def choose(names: Collection[str], fetch: Callable[[str], Path]) -> list[str]:
+        index = pipeline_index.read(origin, names, fetch, model.pipeline_class)
+        names_in_folder = partial(_names_in_folder, names)
+        used = needed(index, names_in_folder) if needed and index.is_modular else index.entries
+        weighted = set() if model.config_uri else set(used) - replaced - index.links(names_in_folder).keys()
+        # A later start reads these again, to tell which index is in use.
+        read = [*pipeline_index.INDEXES, pipeline_index.CUSTOM_BLOCKS] if index.is_modular else [index.file]
+        chosen = [file for file in read if file in names]
+        for name, entry in index.entries.items():
+            for prefix in _prefixes(index, name, names):
+                chosen += _files_of(entry, prefix, model.variant, name in weighted, names, fetch)
+        return list(dict.fromkeys(chosen))
 
-
-def pipeline(
-    origin: str, variant: str | None, replaced: Collection[str] = (), weights: bool = True
-) -> Selection:
-    """A pipeline's configs, and the weights of those components that do not come from elsewhere."""
     # The key of a whole pipeline is stored in caches: see `hub_first_layout.py`.
-    key = f"pipeline2-{variant or ''}" + "".join(f"-{name}" for name in sorted(replaced))
-    return Selection(
-        key if weights else "configs", partial(_pipeline_files, origin, variant, replaced, weights)
-    )
+    key = f"pipeline2-{model.variant or ''}" + "".join(f"-{name}" for name in sorted(replaced))
+    key = "configs" if model.config_uri else key
+    if model.asks_for_modular:
+        key += "+" + _short([model.pipeline_class, sorted(model.workflows)])
+    return Selection(key, choose)
+
+
+def part(
+    origin: str, entry: IndexEntry, folders: Sequence[str], variant: str | None, weights: bool = True
+) -> Selection:
+    """A modular pipeline's component, in the first of `folders` that has it. Its config is chosen first."""
+
+    def choose(names: Collection[str], fetch: Callable[[str], Path]) -> list[str]:
+        prefixes = [f"{folder}/" if folder else "" for folder in folders]
+        for prefix, config in product(prefixes, entry.configs):
+            if prefix + config in names:
+                files = _files_of(entry, prefix, variant, weights, names, fetch)
+                return list(dict.fromkeys([prefix + config, *files]))
+        places = " or ".join(prefix or "its top folder" for prefix in prefixes)
+        message = f"{origin} has no {entry.configs[0]} in {places}, so it holds no {entry.class_name} there."
+        raise Failure(Reason.CHECKPOINT_FILE_MISSING, message, entry.name)
+
+    return Selection(f"part-{_short([astuple(entry), folders, variant, weights])}", choose)
+
+
+def _short(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
 
 
 def one_file(origin: str, weight_name: str | None, suffixes: tuple[str, ...]) -> Selection:
@@ -108,53 +139,38 @@ def _one(origin: str, weight_name: str | None, suffixes: tuple[str, ...], names:
     offered = [name for name in names if name.endswith(suffixes)]
     at_top = [name for name in offered if "/" not in name]
     if weight_name or len(at_top) != 1:
-        message = f"weightName must pick one file of {origin}: {summarize(offered)}."
+        message = f"weightName must pick one file of {origin}: {weight_files.summarize(offered)}."
         raise Failure(Reason.MODEL_NOT_FOUND, message)
     return at_top[0]
 
 
-def _pipeline_files(
-    origin: str,
+def _prefixes(index: PipelineIndex, name: str, names: Collection[str]) -> list[str]:
+    """The folders that hold a component beside the index. Only one that holds several models has several."""
+    folder = index.folder_beside(name, partial(_names_in_folder, names), weights=False)
+    if not folder:
+        return [] if folder is None else [""]
+    others = {other.partition("/")[0] for other in names if "/" in other} - index.entries.keys()
+    return [f"{member}/" for member in weight_files.member_folders(folder, others)]
+
+
+def _files_of(
+    entry: IndexEntry,
+    prefix: str,
     variant: str | None,
-    replaced: Collection[str],
     weights: bool,
     names: Collection[str],
     fetch: Callable[[str], Path],
 ) -> list[str]:
-    require_pipeline(origin, {name.partition("/")[0] for name in names})
-    folders = {name.partition("/")[0] for name in names if "/" in name}
-    entries = list(index_entries(fetch(weight_files.MODEL_INDEX)))
-    others = folders - {entry.name for entry in entries}
-    chosen = [weight_files.MODEL_INDEX]
-    for entry in entries:
-        # A component that has no folder of its own lies in the root.
-        members = [f"{folder}/" for folder in weight_files.member_folders(entry.name, others)]
-        for prefix in members if entry.name in folders else [""]:
-            own_weights = weights and entry.name not in replaced
-            needed = _needed(entry, prefix, variant, names, fetch) if own_weights else _configs(prefix, names)
-            chosen += (prefix + name for name in needed)
-    return list(dict.fromkeys(chosen))
+    variant = entry.variant_among(names_in(prefix, names), variant)
+    whole = weights and entry.has_weights
+    return [
+        prefix + n
+        for n in (_needed(entry, prefix, variant, names, fetch) if whole else _configs(prefix, names))
+    ]
 
 
-def require_pipeline(origin: str, names: Collection[str]) -> None:
-    if weight_files.MODEL_INDEX not in names:
-        message = f"{origin} has no {weight_files.MODEL_INDEX}. It holds: {summarize(names)}."
-        if any(name.endswith(weight_files.SINGLE_FILE_SUFFIXES) for name in names):
-            message += " For a checkpoint in one file, also set model.configUri to a pipeline of its kind."
-        raise Failure(Reason.MODEL_NOT_FOUND, message)
-
-
-def summarize(names: Collection[str]) -> str:
-    """The first few names, for a message."""
-    return ", ".join(sorted(names)[:8]) + (", …" if len(names) > 8 else "") if names else "nothing"
-
-
-def index_entries(index: Path) -> Iterator[IndexEntry]:
-    for name, entry in weight_files.read_json(index).items():
-        if name.startswith("_") or not isinstance(entry, list):
-            continue
-        if len(entry) == 2 and all(isinstance(part, str) for part in entry):
-            yield IndexEntry(name, *entry)
+def _names_in_folder(names: Collection[str], folder: str) -> list[str]:
+    return names_in(f"{folder}/" if folder else "", names)
 
 
 def names_in(prefix: str, names: Collection[str]) -> list[str]:

@@ -1,7 +1,7 @@
 """Implements `PipelineAdapter` for a subclass of `DiffusionPipeline`."""
 
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
@@ -69,6 +69,10 @@ class StandardAdapter(PipelineAdapter):
     def call_forms(self, pipeline: Any) -> list[CallForm]:
         return forms.forms_of(pipeline)
 
+    def never_guides(self, pipeline: Any, dits: Sequence[Any]) -> bool:
+        # Other pipelines mean other things by is_distilled.
+        return self.name.startswith("Flux2Klein") and bool(pipeline.config.get("is_distilled"))
+
     def task_pipeline_forms(self, pipeline: Any, video: bool) -> Iterator[CallForm]:
         return forms.task_pipeline_forms(pipeline, video)
 
@@ -88,7 +92,11 @@ def _pipeline_class(index: Mapping[str, Any], asked: str | None) -> Any:
     name = asked or index.get("_class_name")
     found = libraries.stock_class("diffusers", name) if isinstance(name, str) else None
     if not found or not issubclass(found, diffusers.DiffusionPipeline):
-        advice = f" {suggest(asked, [n for n in dir(diffusers) if n.endswith('Pipeline')])}" if asked else ""
+        advice = (
+            f" {suggest(asked, [n for n in dir(diffusers) if n.endswith('Pipeline')])}"
+            if asked
+            else (" If the model has a modular_model_index.json too, set model.pipelineClass to its class.")
+        )
         message = f"{name!r} is no pipeline class of diffusers {diffusers.__version__}.{advice}"
         raise Failure(Reason.PIPELINE_UNSUPPORTED, message)
     return found

@@ -14,7 +14,7 @@ from diffusion_worker.requests.defaults import defaults_for, guides
 from diffusion_worker.requests.params import RequestParams
 
 log = logging.getLogger(__name__)
-_STEPS = (2, 4, 16)  # More steps are tried only until every DiT has run.
+_STEPS = (2, 4, 16)  # More steps are tried only until every DiT of the task has run.
 
 
 def run_largest_request(
@@ -29,7 +29,9 @@ def run_largest_request(
         size = capabilities.only_size or _size_for(limits.max_pixels, capabilities)
     elif size and defaults["size"].source == "model":  # The table of known models never lowers a limit.
         size = max(size, capabilities.default_size or size, key=math.prod)
-    frames = limits.max_frames if "max_frames" not in open_limits else passed.get("num_frames")
+    usual = passed.get("num_frames", limits.max_frames if capabilities.chooses_length else None)
+    frames = limits.max_frames if "max_frames" not in open_limits else usual
+    frames = frames and min(frames, capabilities.most_frames or frames)
     frames = frames and frames - (frames - 1) % capabilities.frame_step
     images = limits.max_images if "max_images" not in open_limits and not capabilities.video else 1
     first, *others = capabilities.tasks
@@ -48,7 +50,6 @@ def run_largest_request(
 
     def run_with(task: Task, true_cfg: bool, counts: tuple[int, ...] = _STEPS) -> tuple[int, Size]:
         for steps in counts:
-            runner.dits_run.clear()
             shape = Shape(size, frames, steps)
             arguments = runner.caller.demanding_arguments(task, serving, shape, images, true_cfg)
             params = RequestParams(task, arguments, seed=0, loras=runner.largest_loras)
@@ -56,7 +57,7 @@ def run_largest_request(
                 count, height, width = runner.run_unchecked(params).shape[:3]
             finally:
                 runner.forget_trial()
-            if len(runner.dits_run) == len(runner.dits):
+            if runner.dits_run >= runner.caller.dits_for(task):
                 break
         return count, Size(width, height)
 
