@@ -233,6 +233,26 @@ async def test_a_rank_that_fails_alone_in_the_warm_up_is_named(saved, tmp_path):
         assert running.report.error.reason in ("RankOutOfStep", "DeviceOutOfMemory")
 
 
+def run_ahead(flag, index):
+    """Rank 0 enters a collective that rank 1 does not, and goes on, as a GPU's host would."""
+    from diffusion_worker.rank.reporting import StepReporter
+
+    def end(self, _plain=StepReporter.end):
+        if index == 0 and flag.exists():
+            self._parallel_state.lockstep.count_wait()
+        _plain(self)
+
+    StepReporter.end = end
+
+
+@pytest.mark.exhaustive
+async def test_no_output_is_sent_if_the_ranks_collectives_did_not_match(saved, tmp_path):
+    async with pod(saved("flux"), prepare=partial(run_ahead, tmp_path / "flag"), parallel=TOKENS) as running:
+        (tmp_path / "flag").touch()
+        with pytest.raises(RequestError, match="Rank 1 stopped within a step"):
+            await running.draw()
+
+
 def fail_at_the_fifth_call(flag, index):
     from diffusers.models.transformers.transformer_flux import FluxSingleTransformerBlock as Block
 
