@@ -143,6 +143,11 @@ class Model(Section):
         description="For a modular pipeline: which of its workflows to offer, and which of its opt-in flags, "
         "such as use_pe. Only their components are loaded. Absent: all that it has components for.",
     )
+    disable_safety_checker: bool = Field(
+        False,
+        description="Serve PAN2 or a modular Cosmos 3 without its safety checker, which needs a package that "
+        "the worker's image lacks. Check that the model's licence allows it.",
+    )
     scheduler: Scheduler | None = Field(None, description="Another scheduler, or other settings for it.")
     dtype: Dtype = Field(
         "auto",

@@ -18,6 +18,9 @@ FLAGGED_COMPONENTS: Mapping[str, frozenset[str]] = {"prompt_upsampling": frozens
 SIZED_BY_IMAGE = {("qwenimage-edit", "inpaint")}
 # A pipeline with this setting refuses every call unless it has a safety checker.
 SAFETY_SETTING = "enable_safety_checker"
+SAFETY_PACKAGES = {"pan2": "pan2_guardrail", "cosmos3-omni": "cosmos_guardrail"}
+# A pipeline that has one of these settings takes its schedule from it, and refuses any other.
+FIXED_BY_SETTING = {"distilled_sigmas": ("num_inference_steps", "guidance_scale")}
 # This setting of a distilled pipeline is its schedule, whatever number of steps a call asks for.
 FIXED_SCHEDULE = "sample_sigmas"
 # These blocks ignore their guider unless a call has a negative prompt. The standard pipeline then uses "".
@@ -40,8 +43,9 @@ INPUT_TYPES: Mapping[str, Any] = {
     "guidance_schedule": list[float],
     "scale_factor": tuple[float, float, float],
 }
-# Blocks take these from one another, or from a program that runs them one at a time.
+# Blocks take these from one another, or from a program that runs them one at a time. An uploaded video has
+# the output's frame rate already.
 INTERNAL_INPUTS = (
-    "batch_size|dtype|chunk_id|previous_output|output_chunks|control_videos|preprocess_kwargs"
+    "batch_size|dtype|chunk_id|previous_output|output_chunks|control_videos|preprocess_kwargs|.*_video_fps"
     "|(resized|processed)_.*|.*latents|.*_embeds.*|.*attention_kwargs|.*_sample_rates"
 )

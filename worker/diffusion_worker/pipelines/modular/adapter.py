@@ -15,6 +15,7 @@ from diffusion_worker.pipelines.adapter import CallObserver, ExpectedComponent, 
 from diffusion_worker.pipelines.call_forms import CallForm
 from diffusion_worker.pipelines.facts.sampling import Sampling
 from diffusion_worker.pipelines.modular import building, calling, forms, guiders, inputs, prompt_encoding
+from diffusion_worker.pipelines.modular.safety import SafetyChecker
 from diffusion_worker.pipelines.modular.workflows import offer
 from diffusion_worker.pipelines.outputs import Output
 from diffusion_worker.pipelines.prompts.prompt_cache import PromptCache
@@ -29,6 +30,7 @@ class ModularAdapter(PipelineAdapter):
     def __init__(self, layout: PipelineLayout, model: Model) -> None:
         named = (name for name, entry in layout.index.items() if isinstance(entry, list) and all(entry))
         self._offer = offer(layout.index, model.pipeline_class, model.workflows, {*named, *layout.replaced})
+        self._safety = SafetyChecker(self._offer, model.disable_safety_checker)
         self._layout, self.name, self.index = layout, self._offer.pipeline_class.__name__, layout.index
 
     @property
@@ -58,6 +60,7 @@ class ModularAdapter(PipelineAdapter):
 
     def build(self, models: Mapping[str, nn.Module], sampling: Sampling) -> Any:
         pipeline = building.build(self._offer, self._layout, models)
+        self._safety.switch_off_if_asked(pipeline)
         calling.count_steps(pipeline)
         return pipeline
 
@@ -77,5 +80,6 @@ class ModularAdapter(PipelineAdapter):
     def call(
         self, form: CallForm, arguments: Mapping[str, Any], generator: torch.Generator, observer: CallObserver
     ) -> Output:
+        self._safety.give_to(form.pipeline)
         own = forms.translate(self._offer, form, arguments)
         return calling.call(self._offer, form.pipeline, own, generator, observer)

@@ -82,7 +82,7 @@ def offer(
     """
     pipeline_class, blocks = block_tree.resolve(index, class_name)
     title = pipeline_class.__name__
-    _check_servable(title, blocks, index)
+    _check_servable(title, blocks)
     block_tree.drop_absent_rewriters(blocks, present)
     inputs = Inputs(blocks)
     declared = list(_workflows(blocks, inputs))
@@ -117,18 +117,11 @@ def offer(
     return Offer(pipeline_class, blocks, index, inputs, tuple(offered), tuple(withheld), refusals, components)
 
 
-def _check_servable(title: str, blocks: Any, index: Mapping[str, Any]) -> None:
+def _check_servable(title: str, blocks: Any) -> None:
     if {"images", "videos"}.isdisjoint(made := blocks.output_names):
         product = "audio only" if any("audio" in name for name in made) else "no pixels"
         message = f"{title} makes {product}, and the API serves images and video."
         raise Failure(Reason.PIPELINE_UNSUPPORTED, message)
-    setting = modular_blocks.SAFETY_SETTING
-    if any(each.name == setting and index.get(setting, each.default) for each in blocks.expected_configs):
-        message = (
-            f"{title} runs only with a safety checker from another package, which the worker does not have. "
-            f'If the model\'s licence lets you serve it without, set "{setting}": false in its index.'
-        )
-        raise Failure(Reason.PIPELINE_UNSUPPORTED, message, SAFETY_CHECKER)
 
 
 def _workflows(blocks: Any, inputs: Inputs) -> Iterator[Workflow]:
