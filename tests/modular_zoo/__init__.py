@@ -44,6 +44,8 @@ def call_plain(pipeline, arguments, seed=7):
     arguments, inputs = dict(arguments), pipeline.default_call_parameters
     own = {name: part for name, part in pipeline.components.items() if name.startswith("guider")}
     scales = {name: name.replace("guider", "guidance_scale") for name in own}
+    if "guider_2" in own and "guidance_scale" in arguments:  # As in the standard pipeline of two experts.
+        arguments.setdefault("guidance_scale_2", arguments["guidance_scale"])
     pipeline.update_components(
         **{
             name: own[name].new(guidance_scale=arguments.pop(scale), enabled=True)

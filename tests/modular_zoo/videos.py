@@ -158,7 +158,7 @@ def cosmos3():
 
 
 def cosmos3_distilled():
-    return _cosmos() | {"scheduler": FLOW(stochastic_sampling=True), "distilled_sigmas": [1.0, 0.6]}
+    return _cosmos() | {"scheduler": FLOW(stochastic_sampling=True), "distilled_sigmas": [1.0, 0.9, 0.6]}
 
 
 def _family(title, pipeline, build, workflows, **options):
@@ -182,7 +182,7 @@ _TEXT = zoo.VIDEO
 _IMAGE = _TEXT | {"image": parts.photo()}
 # The driving video takes two segments.
 _DRIVEN = _CANVAS | {"image": parts.photo(), "driving_video": _clip(9), "segment_frame_length": 5}
-_DRIVEN |= {"num_inference_steps": 2}
+_DRIVEN |= {"num_inference_steps": 2, "fps": 8}
 # Helios needs a whole chunk of 33 frames, and sides that its three stages can halve.
 _CHUNK = {"prompt": PROMPT, "width": 64, "height": 64, "num_frames": 33}
 _STAGES = _CHUNK | {"pyramid_num_inference_steps_list": [2, 2, 2]}

@@ -45,6 +45,8 @@ def own_guidance(pipeline):
         *pipeline.default_call_parameters,
         *(["guidance_scale"] if "guider" in pipeline.components else []),
     }
+    if pipeline.config.get("distilled_sigmas"):  # It declares guidance_scale only to refuse it.
+        takes.remove("guidance_scale")
     asked = {"guidance_scale": 2.25, "negative_prompt": "dull and dark"}
     return {name: value for name, value in asked.items() if name in takes}
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 import transformers
+from PIL import Image
 
 from diffusion_worker.compat import diffusers_compat, mel_spectrogram, neighborhood_attention
 from diffusion_worker.hooks import Method, wrap
@@ -167,7 +168,38 @@ def _kandinsky_positions(pipeline: Any, undo: ExitStack) -> None:
     wrap(video, "forward", lambda method: partial(check_video, method), undo)
 
 
+def _animation_inputs(pipeline: Any, undo: ExitStack) -> None:
+    """Wan-Animate-2 misses the size that it is asked for, and fails on a video of under half a segment."""
+
+    def keep_size(read: Method, state: Any) -> Any:
+        # It takes only the area from the size, and the shape from the image.
+        own = read(state)
+        if own.image.width * own.height != own.image.height * own.width:
+            own.image = own.image.resize((own.width, own.height), Image.Resampling.LANCZOS)
+        own.height += 1e-6  # It rounds square roots down, which can fall just short of a side.
+        return own
+
+    def fill_segment(write: Method, state: Any, own: Any) -> None:
+        # It pads the video with its mirror image, but only once.
+        length, needed = own.real_frame_len, own.segment_frame_length
+        if own.driving_video_pixels.shape[2] < needed:
+            there_and_back = [*range(length), *reversed(range(length))]
+            own.driving_video_pixels = own.driving_video_pixels[:, :, (there_and_back * needed)[:needed]]
+        write(state, own)
+
+    if not type(pipeline).__name__.startswith("WanAnimate2"):
+        return
+    blocks = [diffusers_compat.live_blocks(pipeline)]
+    for block in blocks:
+        blocks += block.sub_blocks.values()
+        if type(block).__name__ == "WanAnimate2ProcessImagesInputStep":
+            wrap(block, "get_block_state", lambda read: partial(keep_size, read), undo)
+        elif type(block).__name__ == "WanAnimate2ProcessVideosInputStep":
+            wrap(block, "set_block_state", lambda write: partial(fill_segment, write), undo)
+
+
 _REPAIRS = (
+    _animation_inputs,
     _kandinsky_positions,
     _neighborhood_attention,
     _echo_memory_audio,

@@ -32,7 +32,7 @@ _TAKE_SEVERAL = re.compile(
     "|.*ControlNetUnion.*Pipeline.control_image"
 )
 # A pipeline with one of these continues its `video`, or places it within a longer one.
-_CONTINUING = {"image", "video_latents", "overlap_history"}
+_CONTINUING = {"image", "video_latents", "overlap_history", "history_sizes", "condition_video_keep"}
 _SET_BY_THE_WORKER = re.compile("generator|output_type|return_dict|callback.*")
 
 

@@ -86,6 +86,7 @@ def _with_relations(key: str, taken: FileInput) -> FileInput:
         or (takes_several_images and not taken.argument.startswith("control")),
         shape_priority=None if shows_a_subject else 0 if key == "image" else 2 if "mask" in key else 1,
         covers_main_image=key.startswith(("control", "last")),
-        keeps_shape="face" in taken.argument,
+        keeps_shape=bool(re.search("face|driving", taken.argument)),
+        is_resampled="driving" in taken.argument,
         takes_latent_frames=taken.argument == "reference_images",  # Wan VACE pads its mask with those.
     )

@@ -85,6 +85,12 @@ class Dimensions:
         return tokens
 
     @cached_property
+    def stages(self) -> int:
+        """At how many sizes in turn the scheduler denoises."""
+        scheduler = getattr(self.pipeline, "scheduler", None)
+        return int(_first(getattr(scheduler, "config", None), "stages", otherwise=1))
+
+    @cached_property
     def classes(self) -> int:
         """How many classes a class-conditional model has."""
         counts = (_first(dit.config, "num_embeds_ada_norm", "num_class_embeds") for dit in self.dits)

@@ -17,6 +17,7 @@ _LONG_PROMPT = "a photograph of " * math.ceil(long_prompts.MAX_TOKENS / 3)
 _USUAL_FRAME_RATE = 24
 # With these arguments, a pipeline works at a size of its own, however small the one that it is asked for.
 RESIZING = ("use_resolution_binning", "_auto_resize")
+_SEGMENT = "segment_frame_length"
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,9 @@ def trial_arguments(
         wanted |= dict.fromkeys(RESIZING, False)
     wanted |= {name: shape.steps for name in declared if name.endswith("_num_inference_steps")}
     for name in (name for name in declared if name.endswith("_num_inference_steps_list") and shape.steps):
-        wanted[name] = [shape.steps] * len(declared[name].default)  # One number for each stage.
+        wanted[name] = [shape.steps] * dimensions.stages
+    if _SEGMENT in declared and shape.frames:  # A short video would be padded to a whole segment.
+        wanted[_SEGMENT] = min(shape.frames, declared[_SEGMENT].default)
     if "guidance_schedule" in declared and "guidance_schedule" not in params:
         wanted["guidance_scale"] = 2.0  # The default schedule suits only the default number of steps.
     wanted |= params
@@ -99,7 +102,9 @@ def demanding_arguments(
     }
     if true_cfg and "true_cfg_scale" in form.declared:
         demanding |= {"true_cfg_scale": 2.0, "negative_prompt": _LONG_PROMPT}
-    demanding |= {name: form.declared[name].default for name in RESIZING if name in form.declared}
+    demanding |= {
+        name: form.declared[name].default for name in (*RESIZING, _SEGMENT) if name in form.declared
+    }
     if form.chunks_prompts:  # The warm-up's own prompt may have fewer chunks.
         params = {name: value for name, value in params.items() if name != "prompt"}
     shape = replace(shape, steps=params.get("num_inference_steps", shape.steps))

@@ -86,6 +86,7 @@ class FileInput:
     shape_priority: int | None = 0  # The output takes the shape of the image with the lowest, if any has one.
     covers_main_image: bool = False  # The pipeline stretches it to the main image, like a control image.
     keeps_shape: bool = False  # An aligned video that is not stretched to the output, like a crop of a face.
+    is_resampled: bool = False  # An aligned video that gets the output's frame rate, and does not set it.
     takes_latent_frames: bool = False  # The output needs a latent frame for each of its images.
 
     @property

@@ -18,7 +18,7 @@ _MAX_FPS = 240
 class FirstVideo(NamedTuple):
     """The uploaded video that gives the output its shape. If it is aligned, it gives the length too."""
 
-    shape: Size
+    shape: Size | None  # None for one that is not stretched to the output.
     is_aligned: bool
     rate: float | None
 

@@ -79,7 +79,7 @@ def _size_and_source(
     task, capabilities = fields.task, fields.task.capabilities
     if fields.size:
         return fields.size, "request"
-    if video and not capabilities.chooses_size:
+    if video and video.shape and not capabilities.chooses_size:
         area = math.prod(capabilities.trained_size or video.shape)
         return _for_shape(video.shape, task) or fit(video.shape, area, task.limits, capabilities), "video"
     if (shape := _image_shape(images, task)) and (size := _for_shape(shape, task)):

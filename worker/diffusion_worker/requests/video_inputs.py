@@ -6,7 +6,7 @@ continued or placed by the pipeline, and are read whole.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from typing import Any, BinaryIO
 
@@ -33,14 +33,16 @@ def inspect_first(uploads: Uploads, task: ModelTask) -> FirstVideo | None:
     if image := _condition_image(files, upload, task):
         return FirstVideo(Size(*image.size), is_aligned=False, rate=None)
     with video_files.opened(files, upload.name, task.limits, upload.input.is_mask) as video:
-        return FirstVideo(Size(*next(video.frames).size), upload.input.aligned, video.rate)
+        taken, shape = upload.input, Size(*next(video.frames).size)
+        rate = None if taken.is_resampled else video.rate
+        return FirstVideo(None if taken.keeps_shape else shape, taken.aligned, rate)
 
 
 def decode_videos(uploads: Uploads, length: Length, size: Size | None, task: ModelTask) -> Decoded:
     """The value of each input that takes videos or conditions, and `num_frames` if any is aligned."""
     if not uploads:
         return Decoded()
-    aligned = _decode_aligned(found, length.frames, size, task) if (found := _aligned(uploads)) else Decoded()
+    aligned = _decode_aligned(found, length, size, task) if (found := _aligned(uploads)) else Decoded()
     whole = {key: _decode_whole(upload, size, task) for key, upload in _whole(uploads).items()}
     return Decoded({**aligned.values, **whole}, aligned.warnings)
 
@@ -68,17 +70,16 @@ def _condition_image(files: Sequence[BinaryIO], upload: FileField, task: ModelTa
     return read_image(files[0], upload.name, task.limits, 1 / len(upload.files)).pixels
 
 
-def _decode_aligned(uploads: Uploads, asked: int | None, size: Size | None, task: ModelTask) -> Decoded:
-    limit, default = task.limits.max_frames, task.defaults.get("num_frames")
+def _decode_aligned(uploads: Uploads, length: Length, size: Size | None, task: ModelTask) -> Decoded:
+    asked, limit, default = length.frames, task.limits.max_frames, task.defaults.get("num_frames")
     most = asked or (min(int(default.value), limit) if default else limit)
     videos: dict[str, list[Frames]] = {key: [] for key in uploads}
     lengths: list[tuple[str, int]] = []  # The field and the length of each, apart from masks of one image.
     warnings = []
     for key, upload in uploads.items():
         for files in _files_of_each(upload):
-            frames, shape = _read_frames(
-                files, upload, size, most + 1, task
-            )  # One more shows a longer video.
+            # One more frame shows a longer video.
+            frames, shape = _read_frames(files, upload, size, most + 1, task, length.rate)
             if size and not upload.input.keeps_shape and not scaling.same_shape(shape, size):
                 warnings.append(f"{upload.name} was stretched from {shape} to {size}.")
             if upload.input.is_mask and all(map(masks.is_empty, frames)):
@@ -87,7 +88,7 @@ def _decode_aligned(uploads: Uploads, asked: int | None, size: Size | None, task
             if len(frames) > 1 or not upload.input.is_mask:
                 lengths.append((upload.name, len(frames)))
     count, step = _common_length(lengths, asked, most, task), task.capabilities.frame_step
-    for name in (name for name, length in lengths if length > count and not asked):
+    for name in (name for name, own in lengths if own > count and not asked):
         rule = f"one more than a multiple of {step}, " if step > 1 else ""
         advice = f"num_frames may be {rule}up to {limit}."
         warnings.append(f"Only the first {count} frames of {name} were used. {advice}")
@@ -126,9 +127,14 @@ def _decode_whole(upload: FileField, size: Size | None, task: ModelTask) -> Any:
 
 
 def _read_frames(
-    files: Sequence[BinaryIO], upload: FileField, size: Size | None, most: int, task: ModelTask
+    files: Sequence[BinaryIO],
+    upload: FileField,
+    size: Size | None,
+    most: int,
+    task: ModelTask,
+    rate: float | None = None,
 ) -> tuple[Frames, Size]:
-    """The first frames of one video, scaled for an output of `size`, and the size that they had."""
+    """The first frames of one video, fitted to an output of `size` and `rate`, and their former size."""
     max_pixels = task.limits.max_pixels
     with video_files.opened(files, upload.name, task.limits, upload.input.is_mask) as video:
         first = next(video.frames)
@@ -139,4 +145,16 @@ def _read_frames(
                 raise refuse(upload.name, f"has frames of more than {limit}. Scale it down.")
         elif upload.input.keeps_shape or not upload.input.aligned:
             size = scaling.size_to_cover(shape, size, max_pixels)
-        return [scaling.resize(frame, size) for frame in islice(chain([first], video.frames), most)], shape
+        frames: Iterator[Image] = chain([first], video.frames)
+        if upload.input.is_resampled and rate and video.rate:
+            frames = _nearest_frames(frames, video.rate, rate)
+        return [scaling.resize(frame, size) for frame in islice(frames, most)], shape
+
+
+def _nearest_frames(frames: Iterator[Image], own_rate: float, rate: float) -> Iterator[Image]:
+    """The video at another frame rate, with the frames that diffusers would pick."""
+    made = 0
+    for number, frame in enumerate(frames):
+        while round(made / rate * own_rate) <= number:
+            made += 1
+            yield frame

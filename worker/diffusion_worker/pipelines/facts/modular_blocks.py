@@ -19,10 +19,11 @@ SIZED_BY_IMAGE = {("qwenimage-edit", "inpaint")}
 # A pipeline with this setting refuses every call unless it has a safety checker.
 SAFETY_SETTING = "enable_safety_checker"
 SAFETY_PACKAGES = {"pan2": "pan2_guardrail", "cosmos3-omni": "cosmos_guardrail"}
-# A pipeline that has one of these settings takes its schedule from it, and refuses any other.
-FIXED_BY_SETTING = {"distilled_sigmas": ("num_inference_steps", "guidance_scale")}
-# This setting of a distilled pipeline is its schedule, whatever number of steps a call asks for.
-FIXED_SCHEDULE = "sample_sigmas"
+# Each of these settings is a distilled pipeline's schedule, beside which it ignores or refuses those inputs.
+FIXED_SCHEDULES = {
+    "sample_sigmas": ("num_inference_steps",),
+    "distilled_sigmas": ("num_inference_steps", "guidance_scale"),
+}
 # These blocks ignore their guider unless a call has a negative prompt. The standard pipeline then uses "".
 GUIDE_ONLY_AGAINST_TEXT = ("stable-diffusion-3",)
 # Blocks declare these inputs and never read them.

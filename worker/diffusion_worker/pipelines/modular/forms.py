@@ -136,8 +136,9 @@ def _usable(declared: dict[str, Parameter], pipeline: Any) -> dict[str, Paramete
             declared[name] = replace(declared[name], default=getattr(pipeline, f"default_{name}", None))
     for name in call_forms.unknown_schedules(pipeline):
         declared.pop(name, None)
-    if pipeline.config.get(modular_blocks.FIXED_SCHEDULE):
-        declared.pop("num_inference_steps", None)
+    for setting, names in modular_blocks.FIXED_SCHEDULES.items():
+        if pipeline.config.get(setting):
+            declared = {name: each for name, each in declared.items() if name not in names}
     if not controlnets.modes(pipeline):
         declared.pop("control_mode", None)
     return controlnets.with_mode(declared, pipeline)
