@@ -186,7 +186,7 @@ def ernie_image():
     enhancer = t.Ministral3ForCausalLM(t.Ministral3Config(**decoder_sizes()))
     return {
         "pe": parts.brief(enhancer),
-        "pe_tokenizer": parts.qwen_tokenizer(),
+        "pe_tokenizer": parts.qwen_tokenizer(eos_token="<|im_end|>"),
         "text_encoder": _mistral3(t.Mistral3Model, LAYERS),
         "tokenizer": zoo.byte_tokenizer(),
         "transformer": transformer,
