@@ -14,8 +14,9 @@ from diffusion_worker.request_error import RequestError
 from tests import zoo
 from tests.modular_zoo import load_plain, plain
 from tests.support import levels_apart
-from tests.worker.harness import PHOTO, generate, params_of, started
+from tests.worker.harness import PHOTO, params_of, started
 from tests.worker.in_process import png, served
+from tests.worker.pipelines.prompts import cut, run
 
 pytestmark = pytest.mark.slow
 SMALL = {"size": "32x32"}
@@ -132,31 +133,32 @@ def test_a_cached_prompt_gets_its_negative_embeddings_when_a_later_request_guide
     assert np.diff(hits).tolist() == [0, 1]
 
 
-def test_a_prompt_that_is_cut_after_its_encoder_is_warned_of_each_time(worker):
-    for _ in range(2):
-        (warning,) = warnings(worker("qwen-image"), extra_params={"max_sequence_length": 4})
-        assert warning.startswith("prompt was cut short")
+@pytest.fixture(scope="module")
+def qwen_rank(saved):
+    with started(saved("modular-qwen-image"), cache={"promptEmbeddings": True}) as rank_worker:
+        yield rank_worker
 
 
-def test_a_failed_inpainting_is_no_black_image(saved):
-    with started(saved("modular-qwen-image")) as rank_worker:
-        caller = rank_worker.runner.caller
-        caller.pipeline.vae.decoder.register_forward_hook(lambda *call: call[-1] * torch.nan)
-        params = params_of(
-            rank_worker, {"image": PHOTO, "mask_image": PHOTO}, prompt="a", num_inference_steps=2
-        )
-        with pytest.raises(RequestError, match="not finite"):
-            rank_worker.runner.run(params)
+def test_a_prompt_that_is_cut_after_its_encoder_is_warned_of_each_time(qwen_rank):
+    told = [run(qwen_rank, max_sequence_length=length)[1] for length in (4, 4, 512)]
+    assert told == [[cut("prompt", "tokenizer", 4)]] * 2 + [[]]
 
 
-def test_the_steps_are_counted(saved):
-    with started(saved("modular-qwen-image")) as rank_worker:
-        caller, seen = rank_worker.runner.caller, []
-        scheduler = caller.pipeline.scheduler
-        step = scheduler.step
-        scheduler.step = lambda *args, **kw: seen.append(caller.progress.fraction) or step(*args, **kw)
-        generate(rank_worker, PLAIN | {"num_inference_steps": 4})
-    assert seen == [0, 0.25, 0.5, 0.75]
+def test_a_failed_inpainting_is_no_black_image(qwen_rank):
+    decoder = qwen_rank.runner.pipeline.vae.decoder
+    params = params_of(qwen_rank, {"image": PHOTO, "mask_image": PHOTO}, prompt="a", num_inference_steps=2)
+    with (
+        decoder.register_forward_hook(lambda *call: call[-1] * torch.nan),
+        pytest.raises(RequestError, match="not finite"),
+    ):
+        qwen_rank.runner.run(params)
+
+
+def test_the_steps_are_counted(qwen_rank):
+    caller, seen = qwen_rank.runner.caller, set()
+    with caller.dits[0].register_forward_hook(lambda *_: seen.add(caller.progress.fraction)):
+        run(qwen_rank, num_inference_steps=4)
+    assert seen == {0, 0.25, 0.5, 0.75}
 
 
 def test_a_task_that_the_spec_leaves_out_is_refused(worker):
@@ -224,3 +226,21 @@ def test_sd3_is_guided_without_a_negative_prompt(worker):
 @pytest.mark.exhaustive
 def test_kontext_makes_the_size_that_is_asked_for(worker):
     assert worker("flux-kontext").result({"image": png(PHOTO)}, size="64x32").shape == (1, 32, 64, 3)
+
+
+def test_a_request_may_skip_an_upsampler_that_always_runs(worker):
+    flux3 = worker("flux3")
+    pipeline = load_plain(flux3.folder)
+    blocks = pipeline.blocks
+    del blocks.sub_blocks["prompt_upsampler"]
+    without = blocks.init_pipeline()
+    without.update_components(**{name: pipeline.components[name] for name in without.component_names})
+    off = {"prompt_upsampling": False}
+    assert levels_apart(flux3.result({}, extra_params=off, **SMALL), plain(without, PLAIN)) <= 1
+    assert refused_field(flux3, extra_params=off | {"max_new_tokens": 9}) == "extra_params.max_new_tokens"
+
+
+@pytest.mark.exhaustive
+def test_an_upsampler_that_is_cut_short_is_the_requests_fault(worker):
+    assert worker("p-h3-image").fallbacks == []
+    assert refused_field(worker("p-h3-image"), extra_params={"max_new_tokens": 1}) == "prompt"

@@ -31,7 +31,7 @@ def sweep(folder, seeds):
             route, fields, files = draw(card, seed)
             # A tiny VAE makes so many tokens of a pipeline's own size that one request would take minutes.
             offered = next(iter(card["tasks"].values()))["extra_params"]
-            fields["extra_params"] |= {name: False for name in RESIZING if name in offered}
+            fields["extra_params"] |= {name: value for name, value in RESIZING.items() if name in offered}
             if files:
                 parts = [(name, ("upload", file)) for name, sent in files.items() for file in sent]
                 form = fields | {"extra_params": json.dumps(fields["extra_params"])}

@@ -10,6 +10,8 @@ from dataclasses import replace
 
 from diffusion_worker.requests.capabilities import FileInput, Parameter, Role, Rule, matching_rules
 
+UPSAMPLING = "prompt_upsampling"  # The flag for a language model that rewrites the prompt.
+BRIEFLY = "briefly"  # A trial's value for that flag, where it is on by default. No request can send it.
 # These have a field of their own in the body, or the worker sets them. A LoRA's scale is all that
 # attention_kwargs could carry, and the field `lora` has that.
 _NOT_EXTRA = re.compile(

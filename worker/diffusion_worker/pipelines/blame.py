@@ -92,7 +92,11 @@ def _frames(error: BaseException) -> list[tuple[str, int]]:
 
 
 def _is_rejection(error: Exception) -> bool:
-    """Whether diffusers raised it on purpose, with a `raise ValueError` of its own."""
+    return isinstance(error, ValueError) and is_deliberate(error)
+
+
+def is_deliberate(error: Exception) -> bool:
+    """Whether diffusers raised it on purpose, with a `raise` of its own."""
     trace = error.__traceback__
     assert trace
     while trace.tb_next:
@@ -100,4 +104,4 @@ def _is_rejection(error: Exception) -> bool:
     frame = trace.tb_frame
     raised = dis.opname[frame.f_code.co_code[trace.tb_lasti]] == "RAISE_VARARGS"
     in_diffusers = frame.f_globals.get("__name__", "").startswith("diffusers")
-    return isinstance(error, ValueError) and raised and bool(in_diffusers)
+    return raised and bool(in_diffusers)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from diffusion_worker.media.values import Size
-from diffusion_worker.pipelines.argument_names import describe_parameters
+from diffusion_worker.pipelines.argument_names import BRIEFLY, UPSAMPLING, describe_parameters
 from diffusion_worker.pipelines.call_forms import CallForm
 from diffusion_worker.pipelines.dimensions import Dimensions
 from diffusion_worker.pipelines.prompts import long_prompts
@@ -15,8 +15,8 @@ from diffusion_worker.requests.capabilities import argument_for
 # A long prompt takes more memory if it is encoded in chunks, or by an encoder that does not pad.
 _LONG_PROMPT = "a photograph of " * math.ceil(long_prompts.MAX_TOKENS / 3)
 _USUAL_FRAME_RATE = 24
-# With these arguments, a pipeline works at a size of its own, however small the one that it is asked for.
-RESIZING = ("use_resolution_binning", "_auto_resize")
+# Without these values, a pipeline works at a size of its own, however small the one that it is asked for.
+RESIZING = {"use_resolution_binning": False, "_auto_resize": False, "min_generation_area": 1024}
 _SEGMENT = "segment_frame_length"
 
 
@@ -52,7 +52,9 @@ def trial_arguments(
     if "control_mode" in declared and declared["control_mode"].required:
         wanted["control_mode"] = 0
     if shape.size:
-        wanted |= dict.fromkeys(RESIZING, False)
+        wanted |= RESIZING
+    if UPSAMPLING in declared and declared[UPSAMPLING].default:
+        wanted[UPSAMPLING] = BRIEFLY
     wanted |= {name: shape.steps for name in declared if name.endswith("_num_inference_steps")}
     for name in (name for name in declared if name.endswith("_num_inference_steps_list") and shape.steps):
         wanted[name] = [shape.steps] * dimensions.stages

@@ -80,8 +80,14 @@ class PipelineRunner:
         # Not every pipeline has a callback for steps, but each calls its DiT.
         for index, dit in enumerate(self.dits):
             wrap_model(dit, "forward", HookOrder.REPORT_STEP, partial(self._reporting_steps, index), undo)
-        for half in vae_tiling.encoders_and_decoders(self.pipeline):
-            undo.enter_context(half.register_forward_pre_hook(lambda *_: self.on_part()))
+        # A language model that rewrites the prompt is called for each token, which may take minutes in all.
+        writers = [
+            part
+            for name, part in self.pipeline.components.items()
+            if "text_encoder" not in name and isinstance(part, torch.nn.Module) and hasattr(part, "generate")
+        ]
+        for part in (*vae_tiling.encoders_and_decoders(self.pipeline), *writers):
+            undo.enter_context(part.register_forward_pre_hook(lambda *_: self.on_part()))
 
     def warm_up(
         self, config: WorkerConfig, on_lane: Callable[[Callable[[], Any]], Any]

@@ -7,7 +7,8 @@ guidance scale.
 
 - `blocks.py` finds the classes that an index names, and `workflows.py` decides what is offered.
 - `inputs.py` and `guiders.py` say what a request may set, and `forms.py` makes call forms of that.
-- `building.py` builds the pipeline, `calling.py` runs it, and `prompt_encoding.py` caches its prompts.
+- `building.py` builds the pipeline, and `calling.py` runs it.
+- `prompt_encoding.py` and `upsampling.py` wrap the steps that encode and rewrite the prompt.
 
 Only `pipelines/registry.py` imports this package.
 """

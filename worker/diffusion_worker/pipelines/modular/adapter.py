@@ -14,7 +14,15 @@ from diffusion_worker.pipelines import annotations
 from diffusion_worker.pipelines.adapter import CallObserver, ExpectedComponent, PipelineAdapter
 from diffusion_worker.pipelines.call_forms import CallForm
 from diffusion_worker.pipelines.facts.sampling import Sampling
-from diffusion_worker.pipelines.modular import building, calling, forms, guiders, inputs, prompt_encoding
+from diffusion_worker.pipelines.modular import (
+    building,
+    calling,
+    forms,
+    guiders,
+    inputs,
+    prompt_encoding,
+    upsampling,
+)
 from diffusion_worker.pipelines.modular.safety import SafetyChecker
 from diffusion_worker.pipelines.modular.workflows import offer
 from diffusion_worker.pipelines.outputs import Output
@@ -62,6 +70,7 @@ class ModularAdapter(PipelineAdapter):
         pipeline = building.build(self._offer, self._layout, models)
         self._safety.switch_off_if_asked(pipeline)
         calling.count_steps(pipeline)
+        upsampling.control(pipeline)
         return pipeline
 
     def call_forms(self, pipeline: Any) -> list[CallForm]:

@@ -1,6 +1,6 @@
 """Finds the pipeline class and the blocks that an index names, and walks a tree of blocks."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import diffusers
@@ -46,13 +46,14 @@ def _saved_blocks(index: Mapping[str, Any]) -> Any:
     return found() if getattr(found, "block_classes", None) else None
 
 
-def drop_absent_rewriters(blocks: Any, present: Collection[str]) -> None:
-    """Remove a step that only rewrites the prompt, if the pipeline was saved without its models."""
-    for name, block in list(blocks.sub_blocks.items()):
-        always_runs = getattr(block, "default_block_name", True)
-        absent = set(present).isdisjoint(block.component_names)
-        if always_runs and absent and block.intermediate_output_names == ["prompt"]:
-            del blocks.sub_blocks[name]
+class WrappedStep:
+    """Takes a step's place in a tree, and declares all that the step does. A subclass decides how it runs."""
+
+    def __init__(self, step: Any) -> None:
+        self._step = step
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_step"), name)  # A copy that is being made has none.
 
 
 def is_loop(block: Any) -> bool:

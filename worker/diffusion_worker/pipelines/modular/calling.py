@@ -15,6 +15,7 @@ from tqdm.auto import tqdm
 from diffusion_worker.compat import diffusers_compat
 from diffusion_worker.hooks import Method, wrap
 from diffusion_worker.pipelines.adapter import CallObserver
+from diffusion_worker.pipelines.argument_names import UPSAMPLING
 from diffusion_worker.pipelines.modular import blocks as block_tree
 from diffusion_worker.pipelines.modular import guiders
 from diffusion_worker.pipelines.modular.workflows import Offer
@@ -53,8 +54,9 @@ def call(
                 given.pop(name, None)
         for loop in filter(block_tree.is_loop, block_tree.walk(diffusers_compat.live_blocks(pipeline))):
             wrap(loop, "get_block_state", lambda method: partial(check_shape, method), undo)
-        # The pipeline drops a trigger that no block declares as an input, unless it is in the state already.
-        hidden = {name: given.pop(name) for name in offer.inputs.triggers - offer.inputs.names & given.keys()}
+        # The pipeline drops a flag that no block declares as an input, unless it is in the state already.
+        undeclared = {UPSAMPLING, *offer.inputs.triggers} - offer.inputs.names
+        hidden = {name: given.pop(name) for name in undeclared & given.keys()}
         made = pipeline(diffusers.modular_pipelines.PipelineState(hidden), **given).values
     field = "videos" if made.get("videos") is not None else "images"
     return Output.of(

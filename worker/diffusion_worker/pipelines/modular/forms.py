@@ -6,10 +6,11 @@ from dataclasses import replace
 from typing import Any
 
 from diffusion_worker.pipelines import annotations, call_forms, controlnets, media_inputs
+from diffusion_worker.pipelines.argument_names import UPSAMPLING
 from diffusion_worker.pipelines.call_forms import CallForm
 from diffusion_worker.pipelines.facts import modular_blocks
 from diffusion_worker.pipelines.media_inputs import UPLOADS, Input
-from diffusion_worker.pipelines.modular import guiders, inputs
+from diffusion_worker.pipelines.modular import guiders, inputs, upsampling
 from diffusion_worker.pipelines.modular.guiders import Guider
 from diffusion_worker.pipelines.modular.workflows import Offer, Workflow
 from diffusion_worker.pipelines.prompts import long_prompts
@@ -34,6 +35,8 @@ def parameters(offer: Offer, workflows: Sequence[Workflow], own: Iterable[Guider
             own_flags = (flag for flag in offer.flags if name.startswith(f"{flag}_"))
             found[name] = _parameter(first, frozenset({*needs, *own_flags}))
     found |= {flag: replace(_FLAG, refusal=refusal) for flag, refusal in offer.flags.items()}
+    if any(upsampling.upsamplers(offer.blocks)):
+        found[UPSAMPLING] = replace(_FLAG, default=True)
     for name, value in _stand_ins(offer).items():
         found[name] = replace(found[name], default=value)
     for name in (*_fixed(offer), *modular_blocks.UNREAD_INPUTS.get(offer.blocks.model_name, ())):
@@ -68,7 +71,7 @@ def forms_of(offer: Offer, pipeline: Any) -> list[CallForm]:
         if (offer.blocks.model_name, task) in modular_blocks.SIZED_BY_IMAGE:
             del declared[task]["width"], declared[task]["height"]
         files[task] = {arg.key: arg for _, form in alike for arg in (*form.inputs, *form.optional)}
-    merged = {}
+    merged: dict[tuple[str, ...], CallForm] = {}
     for _, form in pairs:
         keys = tuple(arg.key for arg in form.inputs)
         optional = tuple(arg for key, arg in files[form.task].items() if key not in (*keys, *UPLOADS))

@@ -54,18 +54,16 @@ def _noting_cuts(cuts: list[Cut], set_block_state: Method, state: Any, made: Any
     set_block_state(state, made)
 
 
-class _CachedStep:
-    """Stands in for a step, and runs it only for inputs that the cache lacks.
+class _CachedStep(block_tree.WrappedStep):
+    """Runs a step only for inputs that the cache lacks.
 
     The step gets a state that holds nothing but its declared inputs, so it can depend on nothing outside the
     key. It also asks the guiders whether to encode the negative prompt.
     """
 
     def __init__(self, step: Any, prompts: PromptCache) -> None:
-        self._step, self._prompts = step, prompts
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._step, name)
+        super().__init__(step)
+        self._prompts = prompts
 
     def __call__(self, pipeline: Any, state: Any) -> tuple[Any, Any]:
         def encode(inputs: Mapping[str, Any], passes: list[int]) -> Any:

@@ -15,6 +15,7 @@ from diffusion_worker.pipelines import annotations
 from diffusion_worker.pipelines.adapter import ExpectedComponent
 from diffusion_worker.pipelines.facts import modular_blocks
 from diffusion_worker.pipelines.modular import blocks as block_tree
+from diffusion_worker.pipelines.modular import upsampling
 from diffusion_worker.pipelines.modular.inputs import Declared, Inputs, can_be_given
 from diffusion_worker.weights.single_file.inspection import SAFETY_CHECKER
 
@@ -83,7 +84,7 @@ def offer(
     pipeline_class, blocks = block_tree.resolve(index, class_name)
     title = pipeline_class.__name__
     _check_servable(title, blocks)
-    block_tree.drop_absent_rewriters(blocks, present)
+    upsampling.drop_absent(blocks, present)
     inputs = Inputs(blocks)
     declared = list(_workflows(blocks, inputs))
     flags = _flags(blocks, inputs, declared)
