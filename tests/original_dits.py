@@ -126,7 +126,83 @@ def hunyuan_video(model):
     return swapped(fused(tensors, QKV, "_qkv."), "final_layer.adaLN")
 
 
+def minimax_h3(model):
+    tensors = renamed(
+        model.state_dict(),
+        ("^transformer_blocks|refiner_blocks", "blocks"),
+        ("^proj_in", "video_patch_proj"),
+        ("^audio_proj_in", "audio_patch_proj"),
+        ("^context_embedder", "condition_proj"),
+        (r"^time_embedder\.linear_1", "time_embedder.proj_in"),
+        (r"^time_embedder\.linear_2", "time_embedder.proj_out"),
+        (r"^norm_out\.norm", "final_layer.norm"),
+        (r"^norm_out\.linear", "final_layer.adaln_proj.linear"),
+        ("^proj_out", "final_layer.video_out"),
+        ("^audio_proj_out", "final_layer.audio_out"),
+        (r"norm_(q|k)", r"\1_norm"),
+        (r"to_out\.0", "out_proj"),
+        (r"ff\.net\.0\.proj", "mlp.fc1"),
+        (r"ff\.net\.2", "mlp.fc2"),
+    )
+    return swapped(fused(tensors, QKV, ".qkv_proj."), *(key for key in tensors if ".fc1." in key))
+
+
+def flux3(model):
+    return renamed(
+        model.state_dict(),
+        ("^mode_blocks", "content_mode_blocks"),
+        ("^single_transformer_blocks", "single_blocks"),
+        (r"attn\.to_(q|k|v)\.", r"\1_proj."),
+        (r"attn\.to_out\.0", "attn_out"),
+        (r"ff\.linear_(in|out)", r"mlp_\1"),
+    )
+
+
+def cosmos(model):
+    modulated = {"1": "self_attn", "2": "cross_attn", "3": "mlp"}
+    return renamed(
+        model.state_dict(),
+        ("^transformer_blocks", "blocks"),
+        (r"norm(\d)\.linear_(\d)", lambda m: f"adaln_modulation_{modulated[m[1]]}.{m[2]}"),
+        (r"attn(\d)", lambda m: modulated[m[1]]),
+        (r"to_out\.0", "output_proj"),
+        (r"to_(q|k|v)\.", r"\1_proj."),
+        (r"ff\.net\.0\.proj", "mlp.layer1"),
+        (r"ff\.net\.2", "mlp.layer2"),
+        (r"^norm_out\.linear_(\d)", r"final_layer.adaln_modulation.\1"),
+        ("^proj_out", "final_layer.linear"),
+        (r"^time_embed\.t_embedder", "t_embedder.1"),
+        (r"^patch_embed\.proj", "x_embedder.proj.1"),
+    )
+
+
+def krea2(model):
+    return renamed(
+        model.state_dict(),
+        ("^transformer_blocks", "blocks"),
+        ("^text_fusion", "txtfusion"),
+        (r"to_out\.0", "wo"),
+        ("to_gate", "gate"),
+        (r"to_(q|k|v)\.", r"w\1."),
+        (r"\.ff\.", ".mlp."),
+        ("^img_in", "first"),
+        (r"^final_layer\.linear", "last.linear"),
+        (r"^time_embed\.linear_(\d)", lambda m: f"tmlp.{2 * int(m[1]) - 2}"),
+        ("^time_mod_proj", "tproj.1"),
+        (r"^txt_in\.linear_(\d)", lambda m: f"txtmlp.{2 * int(m[1]) - 1}"),
+    )
+
+
+def ideogram4(model):
+    return fused(renamed(model.state_dict(), (r"to_out\.0", "o")), QKV, ".qkv.")
+
+
 WRITERS = {
+    "MiniMaxH3Transformer3DModel": minimax_h3,
+    "Flux3Transformer2DModel": flux3,
+    "CosmosTransformer3DModel": cosmos,
+    "Krea2Transformer2DModel": krea2,
+    "Ideogram4Transformer2DModel": ideogram4,
     "FluxTransformer2DModel": flux,
     "Flux2Transformer2DModel": single_files.original_flux2,
     "SD3Transformer2DModel": sd3,

@@ -47,7 +47,7 @@ def check_against_a_worker(folder, **fields):
     return foreseen
 
 
-@pytest.mark.parametrize("family", zoo.FAMILIES)
+@pytest.mark.parametrize("family", [*zoo.FAMILIES, "modular-anima", "modular-flux3", "modular-minimax-h3"])
 @pytest.mark.sample(every=3)
 def test_bytes_and_reasons_equal_the_workers_over_the_zoo(family, saved):
     overrides = {"unet" if family == "sdxl" else "transformer": {"dtype": "bfloat16"}}

@@ -40,6 +40,9 @@ GUIDANCE = {
     "wan21": {"max_sequence_length": 16},
     "wan22": {"max_sequence_length": 16},
     "wan-i2v": {"max_sequence_length": 16},
+    "modular-anima": {},
+    "modular-qwen-image": {},
+    "modular-wan22": {},
 }
 
 
@@ -79,7 +82,7 @@ def flux(saved, loras, accelerator):
 
 
 @pytest.mark.parametrize("family", GUIDANCE)
-@pytest.mark.sample("qwen-image", "wan22")
+@pytest.mark.sample("qwen-image", "wan22", "modular-anima")
 def test_twelve_guided_steps_take_at_most_115_trips_each_and_give_the_same_bits(family, saved, accelerator):
     arguments = guided(family, 12)
     with started(saved(family), accelerator, offload=BOTH) as rank_worker:

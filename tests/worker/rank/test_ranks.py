@@ -15,9 +15,8 @@ from safetensors.torch import load_file
 from diffusion_api.spec import Accelerator
 from diffusion_worker.platforms.registry import open_platform
 from diffusion_worker.request_error import RequestError
-from tests import zoo
 from tests.single_files import save_gguf
-from tests.worker.harness import BOTH, difference, generate, load_plain, plain, started
+from tests.worker.harness import BOTH, arguments_of, difference, generate, load_plain, plain, started
 from tests.worker.pod import pod
 from tests.zoo import PICTURE, VIDEO
 
@@ -109,16 +108,22 @@ async def test_allgather_runs_on_every_device_that_there_is(saved, accelerator):
         ("sdxl", TWO),
         ("flux2", SPLIT),
         ("qwen-image", SPLIT),
+        ("modular-anima", HSDP | TWO),
+        ("modular-minimax-h3", TWO),
+        ("modular-minimax-h3", HSDP | TWO),
+        ("modular-qwen-image", SPLIT),
+        ("modular-minimax-h3", SPLIT),
     ],
     ids=str,
 )
 @pytest.mark.sample(every=3)
 async def test_other_families(family, parallel, saved, accelerator, device):
     """Two DiTs, interleaved stacks, a reach into a block, a UNet, and the other tensor-parallel plans."""
-    arguments, reference = zoo.FAMILIES[family].arguments, load_plain(saved(family), device(parallel))
+    arguments, reference = arguments_of(family), load_plain(saved(family), device(parallel))
     offload = BOTH if "useHsdp" in parallel else GATHER_DIT
     async with pod(saved(family), accelerator, parallel=parallel, offload=offload) as running:
         await check_requests(running, reference, [arguments, arguments | {"num_inference_steps": 5}])
+        assert parallel is SPLIT or any(part.gathered_bytes for part in running.report.components)
 
 
 async def test_ranks_share_the_host_copy_and_each_copies_half(saved):

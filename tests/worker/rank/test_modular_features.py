@@ -1,0 +1,192 @@
+"""The worker's features act on modular pipelines, and the output stays that of plain diffusers.
+
+Ranks, lanes, shared passes and `plan` have modular families in their own tests.
+"""
+
+import shutil
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import cache as memo
+from functools import partial
+
+import pytest
+import torch
+from diffusers import FirstBlockCacheConfig
+
+from benchmarks.pool_rank import PoolRank
+from diffusion_worker.offload.block_discovery import find_blocks
+from diffusion_worker.platforms.emulated import Emulated
+from diffusion_worker.rank.request_room import Loan, RequestRoom
+from tests import modular_zoo, original_dits, single_files
+from tests.support import levels_apart
+from tests.worker.acceleration.caches import CACHES, cache
+from tests.worker.harness import (
+    BOTH,
+    TOLERANCE,
+    arguments_of,
+    component,
+    difference,
+    generate,
+    load_plain,
+    plain,
+    reasons,
+    started,
+)
+from tests.worker.rank.auto import LIMITED, MIB, auto
+from tests.worker.rank.concurrency import request
+from tests.worker.rank.test_several_models import send_to_disk
+from tests.worker.rank.test_zoo import check_strategy
+from tests.worker.strategies import STRATEGIES
+from tests.worker.weights.replacements import checked, replacing, saved_as
+from tests.worker.weights.stores import STORE
+
+pytestmark = pytest.mark.slow
+ANIMA, FLUX3, H3 = "modular-anima", "modular-flux3", "modular-minimax-h3"
+TINY = {"defaults": {"size": "32x32"}} | LIMITED
+
+
+@pytest.fixture(scope="module")
+def expected(saved):
+    return memo(lambda family: plain(load_plain(saved(family)), arguments_of(family)))
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("family", [ANIMA, "modular-wan22"])
+@pytest.mark.sample("modular-anima-module", "modular-anima-resident")
+def test_every_strategy_moves_the_weights(family, strategy, saved, expected, accelerator):
+    check_strategy(saved(family), arguments_of(family), expected(family), accelerator, strategy)
+
+
+def test_a_second_start_maps_the_host_store(saved, claims, expected):
+    for outcome in ("built", "reused"):
+        with started(saved(ANIMA), claims=claims, offload=BOTH, hostStore=STORE) as rank_worker:
+            assert difference(generate(rank_worker, arguments_of(ANIMA)), expected(ANIMA)) <= TOLERANCE
+            assert (component(rank_worker, "transformer").store, reasons(rank_worker)) == (outcome, [])
+
+
+@pytest.mark.parametrize("family", [ANIMA, FLUX3, H3])
+@pytest.mark.sample(ANIMA)
+def test_auto_keeps_its_measurements_and_lends_resident_blocks(
+    family, saved, expected, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(RequestRoom, "loans_for", lambda room, size: [Loan(room.evictable)])
+    fields = auto(256 * MIB) | {"serving": TINY}
+    for measurements in ("measured", "reused"):
+        with started(saved(family), cache_folder=tmp_path, **fields) as rank_worker:
+            assert difference(generate(rank_worker, arguments_of(family)), expected(family)) <= TOLERANCE
+            report = rank_worker.report()
+        assert (report.measurements, report.evicted_blocks > 0, report.reruns) == (measurements, True, 0)
+        assert report.budget.peak_bytes <= report.budget.budget_bytes
+
+
+def _wide_anima():
+    """Its DiT's blocks are large enough to shrink."""
+    parts = modular_zoo.FAMILIES[ANIMA].build()
+    dit = parts["transformer"]
+    return parts | {"transformer": type(dit).from_config(dit.config, num_attention_heads=8)}
+
+
+def test_compressed_blocks_give_diffusers_bits(saved):
+    folder = saved(replace(modular_zoo.FAMILIES[ANIMA], build=_wide_anima))
+    theirs = load_plain(folder, dtype=torch.bfloat16)
+    fields = {"model": {"dtype": "bfloat16", "components": {"vae": {"dtype": "bfloat16"}}}}
+    with started(folder, offload=BOTH | {"compression": "lossless"}, **fields) as rank_worker:
+        whole, compressed = rank_worker.runner.offload.compressed_bytes("transformer")
+        assert 0 < compressed < whole
+        assert difference(generate(rank_worker), plain(theirs)) == 0
+
+
+@pytest.mark.parametrize("method", ["int8", "fp8"])
+@pytest.mark.parametrize("family", [ANIMA, FLUX3, H3])
+@pytest.mark.sample("modular-anima-int8")
+def test_a_quantised_dit_gives_torchaos_output(family, method, saved):
+    from torchao.quantization import Float8WeightOnlyConfig, Int8WeightOnlyConfig, quantize_
+
+    theirs, config = (
+        load_plain(saved(family)),
+        Int8WeightOnlyConfig if method == "int8" else Float8WeightOnlyConfig,
+    )
+    whole = sum(weight.nbytes for weight in theirs.transformer.parameters())
+    for path in find_blocks(theirs.transformer):
+        quantize_(theirs.transformer.get_submodule(path), config(version=2, set_inductor_config=False))
+    with started(saved(family), offload=BOTH, quantization=method) as rank_worker:
+        assert component(rank_worker, "transformer").weight_bytes < 0.7 * whole
+        ours = generate(rank_worker, arguments_of(family))
+    assert difference(ours, plain(theirs, arguments_of(family))) <= TOLERANCE
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("family", [ANIMA, FLUX3, H3])
+def test_blocks_compile(family, saved, expected, monkeypatch):
+    """The graphs run as traced, since generating their C++ takes minutes."""
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
+    try:
+        with started(saved(family), offload=BOTH, compile=True) as rank_worker:
+            assert difference(generate(rank_worker, arguments_of(family)), expected(family)) <= TOLERANCE
+            assert (rank_worker.report().compilations > 0, reasons(rank_worker)) == (True, [])
+    finally:
+        torch.compiler.reset()
+
+
+def test_a_step_cache_gives_the_video_of_diffusers_with_the_same_cache(saved):
+    family = "modular-ltx-video"  # Its blocks set the cache contexts that plain diffusers needs.
+    theirs, arguments = load_plain(saved(family)), arguments_of(family) | {"num_inference_steps": 6}
+    uncached = plain(theirs, arguments)
+    theirs.transformer.enable_cache(FirstBlockCacheConfig(**CACHES["first_block"]))
+    with started(saved(family), offload=BOTH, cache=cache("first_block")) as rank_worker:
+        ours = generate(rank_worker, arguments)
+        assert rank_worker.report().cached_passes > 0
+    assert difference(ours, plain(theirs, arguments)) <= TOLERANCE < difference(ours, uncached)
+
+
+@pytest.mark.parametrize(("family", "backend"), [(H3, "first_block"), ("modular-echo", "mag_cache")])
+@pytest.mark.sample(f"{H3}-first_block")
+def test_a_step_cache_that_cannot_work_is_left_out(family, backend, saved, expected):
+    with started(saved(family), offload=BOTH, cache=cache(backend)) as rank_worker:
+        assert {reason for reason, _ in reasons(rank_worker)} == {"CacheUnsupported"}
+        assert difference(generate(rank_worker, arguments_of(family)), expected(family)) <= TOLERANCE
+
+
+def _changed(dit):
+    with torch.no_grad():
+        for weight in dit.parameters():
+            weight.mul_(1.2)
+    return dit
+
+
+@pytest.mark.parametrize("form", ["folder", "file"])
+@pytest.mark.parametrize("family", [ANIMA, FLUX3, H3, "modular-krea2"])
+@pytest.mark.sample(f"{ANIMA}-folder", f"{H3}-file")
+def test_a_dit_is_replaced_by_a_folder_or_by_a_file_in_its_original_layout(
+    family, form, saved, expected, tmp_path
+):
+    base, theirs = shutil.copytree(saved(family), tmp_path / "base"), load_plain(saved(family))
+    for path in base.glob("transformer/*.safetensors"):
+        path.unlink()
+    _changed(theirs.transformer).save_pretrained(source := tmp_path / "tuned")
+    if form == "file":
+        tensors = single_files.prefixed(single_files.COMFY, original_dits.original(theirs.transformer))
+        source = saved_as(tensors, tmp_path / "tuned.safetensors")
+    fields = {"model": replacing(transformer=source), "offload": BOTH}
+    assert checked(base, **fields).fallback_reasons == []
+    with started(base, **fields) as rank_worker:
+        ours = generate(rank_worker, arguments_of(family))
+        assert component(rank_worker, "transformer").backing == "checkpoint_mmap"
+    assert (
+        difference(ours, plain(theirs, arguments_of(family)))
+        <= TOLERANCE
+        < difference(ours, expected(family))
+    )
+
+
+def test_a_pool_switches_between_modular_and_standard_members_and_wakes_them(saved, expected):
+    families = [ANIMA, "flux"]
+    with ExitStack() as undo:
+        rank = PoolRank(Emulated(capacity=64 * MIB), undo)
+        for family in families:
+            assert rank.load(family, saved(family), serving=TINY).error is None
+        for family in families * 2:
+            send_to_disk(rank, family)
+            pixels = rank.run(family, request(arguments_of(family)))
+            assert levels_apart(pixels.astype(int), expected(family)) <= 1
+            assert rank.tiers[family] == "device"
