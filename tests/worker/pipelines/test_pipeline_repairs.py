@@ -32,6 +32,17 @@ def test_clip_skip_gives_the_image_of_an_encoder_without_its_last_layer(offload,
     assert difference(ours, unskipped) > 1e-2
 
 
+@pytest.mark.parametrize("cached", [True, False])
+@pytest.mark.parametrize("scale_2", [3.0, 1.0])
+@pytest.mark.sample("3.0-True")
+def test_modular_wan_runs_without_guidance_for_one_expert_or_both(scale_2, cached, saved):
+    """In plain diffusers, a scale just above 1 stands in for the scale that fails."""
+    folder, arguments = saved("modular-wan22"), zoo.VIDEO | {"guidance_scale_2": scale_2}
+    expected = plain(load_plain(folder), arguments | {"guidance_scale": 1 + 1e-6})
+    with started(folder, offload=BOTH, cache={"promptEmbeddings": cached}) as rank_worker:
+        assert difference(generate(rank_worker, arguments | {"guidance_scale": 1.0}), expected) <= 1e-4
+
+
 def test_playground_inpaints_a_whole_image_as_its_img2img_pipeline_does(saved):
     folder = saved(unusual.playground)
     with served(folder) as model:

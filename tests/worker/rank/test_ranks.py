@@ -54,7 +54,7 @@ async def check_requests(running, reference, requests):
     drawn = await asyncio.gather(*(running.draw(arguments, seed) for seed, arguments in enumerate(requests)))
     drawn.append(await running.draw(requests[0], len(requests)))
     for seed, (pixels, arguments) in enumerate(zip(drawn, [*requests, requests[0]], strict=True)):
-        assert difference(pixels, plain(reference, arguments, seed)) <= 1e-4, seed
+        assert difference(getattr(pixels, "frames", pixels), plain(reference, arguments, seed)) <= 1e-4, seed
 
 
 LAYOUTS = {
@@ -109,9 +109,9 @@ async def test_allgather_runs_on_every_device_that_there_is(saved, accelerator):
         ("flux2", SPLIT),
         ("qwen-image", SPLIT),
         ("modular-anima", HSDP | TWO),
+        ("modular-qwen-image", TWO),
         ("modular-minimax-h3", TWO),
         ("modular-minimax-h3", HSDP | TWO),
-        ("modular-qwen-image", SPLIT),
         ("modular-minimax-h3", SPLIT),
     ],
     ids=str,

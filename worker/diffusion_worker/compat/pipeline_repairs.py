@@ -78,6 +78,18 @@ def _reads_latents_mean(function: Method) -> bool:
     return "latents_mean" in inspect.unwrap(function).__code__.co_names
 
 
+def _wan_without_guidance(pipeline: Any, undo: ExitStack) -> None:
+    """Wan's modular pipelines fail without a negative prompt, and encode it only for the first guider."""
+
+    def encode_both(encode: Method, **arguments: Any) -> Any:
+        return encode(**arguments | {"prepare_unconditional_embeds": True})
+
+    if (name := type(pipeline).__name__).startswith("Wan") and name.endswith("ModularPipeline"):
+        for block in map(inspect.unwrap, diffusers_compat.live_blocks(pipeline).sub_blocks.values()):
+            if type(block).__name__ == "WanTextEncoderStep":
+                wrap(block, "encode_prompt", lambda encode: partial(encode_both, encode), undo)
+
+
 def _caption_cleaning(pipeline: Any, undo: ExitStack) -> None:
     """The time that cleaning takes grows with the square of a text's length, so a long one goes in pieces."""
 
@@ -208,5 +220,6 @@ _REPAIRS = (
     _clip_skip,
     _chroma_inpainting,
     _normalised_latents,
+    _wan_without_guidance,
     _caption_cleaning,
 )

@@ -67,13 +67,13 @@ class _CachedStep(block_tree.WrappedStep):
 
     def __call__(self, pipeline: Any, state: Any) -> tuple[Any, Any]:
         def encode(inputs: Mapping[str, Any], passes: list[int]) -> Any:
-            _, own = self._step(pipeline, type(state)(dict(inputs)))
+            _, own = self.__wrapped__(pipeline, type(state)(dict(inputs)))
             return own.values, own.kwargs_mapping
 
-        inputs = {name: state.values[name] for name in self._step.input_names if name in state.values}
+        inputs = {name: state.values[name] for name in self.__wrapped__.input_names if name in state.values}
         parts = pipeline.components.items()
         passes = [part.num_conditions for name, part in parts if "guider" in name and part is not None]
-        values, groups = self._prompts.around(type(self._step), encode)(inputs, passes)
+        values, groups = self._prompts.around(type(self.__wrapped__), encode)(inputs, passes)
         state.values.update(values)
         for group, names in groups.items():
             state.kwargs_mapping.setdefault(group, []).extend(names)
