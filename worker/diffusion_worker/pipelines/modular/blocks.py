@@ -50,7 +50,7 @@ class WrappedStep:
     """Takes a step's place in a tree, and declares all that the step does. A subclass decides how it runs."""
 
     def __init__(self, step: Any) -> None:
-        self._step = step
+        self.__wrapped__ = step
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "_step"), name)  # A copy that is being made has none.

@@ -56,7 +56,7 @@ class _ControlledStep(block_tree.WrappedStep):
             return pipeline, state
         used = type(state)(state.values | {"max_new_tokens": _TRIAL_TOKENS}) if mode == BRIEFLY else state
         try:
-            self._step(pipeline, used)
+            self.__wrapped__(pipeline, used)
         except RuntimeError as error:
             if not blame.is_deliberate(error):
                 raise
