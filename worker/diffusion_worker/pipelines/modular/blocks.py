@@ -53,7 +53,8 @@ class WrappedStep:
         self.__wrapped__ = step
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "_step"), name)  # A copy that is being made has none.
+        # A copy that is being made has no step yet.
+        return getattr(object.__getattribute__(self, "__wrapped__"), name)
 
 
 def is_loop(block: Any) -> bool:
