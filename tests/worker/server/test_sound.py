@@ -7,13 +7,16 @@ import pytest
 import torch
 from diffusers.modular_pipelines import minimax_h3 as h3
 from diffusers.modular_pipelines.echo import encoders as echo_encoders
+from diffusers.pipelines.ltx2.pipeline_ltx2_condition import LTX2VideoCondition
+from diffusers.pipelines.ltx2.pipeline_ltx2_ic_lora import LTX2ReferenceCondition
 
 from diffusion_worker.compat import mel_spectrogram
 from tests.modular_zoo import FAMILIES, call_plain, load_plain, sound
 from tests.modular_zoo.forms import form_for
 from tests.sound_files import audio_file, sine, soundtrack_of
-from tests.support import levels_apart
+from tests.support import eventually, levels_apart
 from tests.worker.in_process import described, movie, noise, png, served
+from tests.worker.process import launched
 
 pytestmark = pytest.mark.slow
 H3 = {"size": "32x32", "num_inference_steps": 3}
@@ -27,6 +30,10 @@ MADE = {
     "modular-ltx2": (2, 6000, 24),
     "modular-ltx25": (2, 6000, 24),
 }
+
+
+def data_url(file):
+    return f"data:application/octet-stream;base64,{base64.b64encode(file).decode()}"
 
 
 def assert_plain(made, pipeline, arguments):
@@ -148,8 +155,10 @@ def test_speech_gives_the_video_its_length_and_stays_as_it_was_uploaded(kandinsk
 
 def test_speech_may_be_a_data_url_of_a_video(kandinsky):
     video = audio_file(sine(0.4, 16_000), 16_000, "mov", frames=[noise(0)])
-    url = f"data:video/quicktime;base64,{base64.b64encode(video).decode()}"
-    np.testing.assert_array_equal(kandinsky.result(SPEAKER, audio=url, **SPEECH).samples, sine(0.4, 16_000))
+    made = kandinsky.result(
+        SPEAKER, audio=data_url(video), prompt=None, **SPEECH
+    )  # The pipeline has a prompt of its own.
+    np.testing.assert_array_equal(made.samples, sine(0.4, 16_000))
 
 
 WORD = audio_file(sine(0.2, 8000), 8000)
@@ -202,3 +211,63 @@ def test_a_length_that_the_model_chooses_stays_within_the_limit(saved):
         assert len(worker.result({"reference_conditions": [png(noise(0))]}, **fields).frames) == 17
         refusal = worker.refusal({}, size="32x32", extra_params={"max_seconds": 2})
     assert refusal.startswith("extra_params.max_seconds is above this deployment's limit of 17 frames")
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("name", "workflow", "frames"),
+    [("modular-minimax-h3", "ref2va", 124), ("modular-kandinsky-s2v", "speech2video", 37)],
+)
+def test_a_worker_with_a_memory_budget_runs_a_job_with_audio(name, workflow, frames, saved, tmp_path):
+    files, fields = form_for(FAMILIES[name], workflow)
+    spec = {
+        "model": {"uri": f"file://{saved(name)}", "dtype": "bfloat16"},
+        "accelerator": {"type": "emulated", "memoryBudget": "2Gi"},
+        "cache": {"promptEmbeddings": True},
+        "compile": False,
+        "serving": {"defaults": {"size": fields["size"]}, "warmup": {"params": fields["extra_params"]}},
+    }
+    uploads = {
+        field: [data_url(each) for each in (sent if isinstance(sent, list) else [sent])]
+        for field, sent in files.items()
+    }
+    with launched(tmp_path, spec, forked=True) as worker:
+        http = worker.ready().http
+        reply = http.post("/v1/videos", json=fields | uploads)
+        assert reply.is_success, reply.text
+        route = f"/v1/videos/{reply.json()['id']}"
+        eventually(lambda: http.get(route).json()["status"] in ("completed", "failed"))
+        assert http.get(route).json()["status"] == "completed", worker.log
+        mp4 = http.get(f"{route}/content").content
+        assert worker.status()["fallbackReasons"] == []
+    heard, _ = soundtrack_of(mp4)
+    assert described(mp4)[2] == frames
+    assert heard.shape[1] / 48_000 == pytest.approx(float(frames / described(mp4)[3]), abs=0.03)
+
+
+@pytest.mark.exhaustive
+def test_references_alone_need_no_length_and_may_come_as_input_reference(saved):
+    with served(saved("modular-minimax-h3"), model={"workflows": ["ref2va"]}) as worker:
+        made = worker.result({"input_reference": png(noise(0))}, **H3)
+        assert worker.refusal({}, **H3).startswith("references is required")
+    references = [h3.MiniMaxH3ImageReference(noise(0))]
+    assert_plain(
+        made, load_plain(saved("modular-minimax-h3")), sound.H3 | sound.STEPS | {"references": references}
+    )
+
+
+@pytest.mark.exhaustive
+def test_ltx2_takes_conditions_beside_a_reference_video_at_any_frame_rate(saved):
+    frames = [noise(seed) for seed in range(9)]
+    _, fields = form_for(FAMILIES["modular-ltx2"], "text2video")
+    with served(saved("modular-ltx2")) as worker:
+        files = {"conditions": [png(frames[0])], "reference_conditions": [movie(frames)]}
+        mp4 = worker.post(files, fps=12, **fields).content
+    inputs = {
+        "conditions": [LTX2VideoCondition(frames[0])],
+        "reference_conditions": [LTX2ReferenceCondition(frames)],
+    }
+    assert_plain(worker.made, load_plain(worker.folder), sound.LTX2 | inputs | {"frame_rate": 12})
+    assert described(mp4)[2:] == (9, 12)
+    # The sound's last latent frame is shorter than the others.
+    assert worker.made.samples.shape[1] / worker.made.sample_rate == pytest.approx(9 / 12, abs=0.05)

@@ -131,9 +131,11 @@ def _subject_arguments(body: GenerationBody, labels: Any, task: ModelTask) -> di
         check_limit("n", count * len(labels), task.limits.max_images)
         count_name = argument_for("count", declared)
         return {"class_labels": labels * count} | ({count_name: count * len(labels)} if count_name else {})
-    if "prompt" in declared and body.prompt is None:
+    if "prompt" in declared and body.prompt is None and not declared["prompt"].default:
         raise refuse("prompt", "is required by this model.")
-    subject: dict[str, Any] = {"prompt": body.prompt} if "prompt" in declared else {}
+    subject: dict[str, Any] = {}
+    if "prompt" in declared:
+        subject["prompt"] = declared["prompt"].default if body.prompt is None else body.prompt
     if count > 1:
         if not (count_name := argument_for("count", declared)):
             raise refuse("n", "must be 1 for this model.")

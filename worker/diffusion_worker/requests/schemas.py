@@ -79,8 +79,8 @@ class GenerationBody(Body):
 
     prompt: Prompt | None = Field(
         None,
-        description="Required unless the model reads no text. For a class-conditional model: a label, or its "
-        "number.",
+        description="Required unless the model reads no text or has a default. For a class-conditional "
+        "model: a label, or its number.",
     )
     model: str | None = Field(None, description="The name that /v1/models lists, or one of serving.aliases.")
     size: str | None = Field(None, description="WIDTHxHEIGHT, or auto.", examples=["1024x1024"])
