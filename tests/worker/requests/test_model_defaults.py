@@ -119,6 +119,32 @@ def test_a_value_above_the_limits_is_left_to_the_pipeline(saved, known_as):
     ]
 
 
+@pytest.mark.parametrize(
+    ("family", "row", "made"),
+    [
+        ("modular-pan2", "PAN2", (9, 32, 64, 3)),
+        pytest.param(
+            "modular-cosmos3-distilled", "Cosmos 3, distilled", (9, 48, 80, 3), marks=pytest.mark.exhaustive
+        ),
+        pytest.param("modular-p-h3-image", "P-H3-Image", (1, 64, 64, 3), marks=pytest.mark.exhaustive),
+    ],
+)
+def test_a_value_is_cut_to_the_limits_if_the_pipelines_own_is_no_smaller(family, row, made, saved, known_as):
+    known_as(row)
+    with served(saved(family), serving={"limits": {"maxPixels": 64 * 64, "maxFrames": 10}}) as model:
+        assert model.result({}, negative_prompt="blur").shape == made
+
+
+@pytest.mark.exhaustive
+def test_helios_distilled_gets_its_few_steps_and_no_guidance(saved, known_as):
+    known_as("Helios-Distilled")
+    folder, shape = saved("modular-helios-distilled"), {"width": 64, "height": 64, "num_frames": 33}
+    with served(folder) as model:
+        made = model.result({}, num_inference_steps=None, **shape)
+    few = {"pyramid_num_inference_steps_list": [2, 2, 2], "guidance_scale": 1.0}
+    assert as_plain(made, load_plain(folder), **shape, **few)
+
+
 def test_an_edit_keeps_its_images_size_and_at_least_one_step(saved, known_as):
     known_as("SDXL-Turbo")
     photo = noise(1, (48, 32))

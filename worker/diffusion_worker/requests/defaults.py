@@ -9,7 +9,7 @@ import math
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
-from diffusion_api.spec import Serving
+from diffusion_api.spec import Limits, Serving
 from diffusion_worker.media.values import Size
 from diffusion_worker.requests.capabilities import ModelSettings, PipelineCapabilities, argument_for
 from diffusion_worker.requests.checks import Parameters, check_frames, check_limit, check_size, passes
@@ -96,8 +96,10 @@ def _of_model(serving: Serving, capabilities: PipelineCapabilities, declared: Pa
     arguments: dict[str, Any] = dict(row.arguments)
     if row.steps and passes(check_limit, "steps", row.steps, limits.max_steps):
         arguments["num_inference_steps"] = row.steps
-    if row.frames and passes(check_frames, row.frames, limits, capabilities):
-        arguments["num_frames"] = row.frames
+    if row.frames and "num_frames" in declared:
+        arguments["num_frames"] = _frames_within(
+            row.frames, declared["num_frames"].default, limits, capabilities
+        )
     has_few_steps = known and not known.distilled and (given.steps or math.inf) <= _FEW_STEPS
     if given.guidance is not None:
         arguments["negative_prompt"] = row.negative_prompt
@@ -108,6 +110,28 @@ def _of_model(serving: Serving, capabilities: PipelineCapabilities, declared: Pa
             "negative_prompt": row.negative_prompt,
         }
     values = {name: value for name, value in arguments.items() if name in declared}
-    if row.size and "width" in declared and passes(check_size, Size.parse(row.size), limits, capabilities):
-        values["size"] = Size.parse(row.size)
+    if row.size and "width" in declared:
+        own = capabilities.default_size or [declared[name].default or 0 for name in Size._fields]
+        values["size"] = _size_within(Size.parse(row.size), math.prod(own), limits, capabilities)
     return values | {"fps": row.fps}
+
+
+def _frames_within(
+    frames: int, own: int | None, limits: Limits, capabilities: PipelineCapabilities
+) -> int | None:
+    """A row's length, cut to the limit unless the pipeline's `own` default is within that."""
+    if frames > limits.max_frames and not 0 < (own or 0) <= limits.max_frames:
+        frames = limits.max_frames - (limits.max_frames - 1) % capabilities.frame_step
+    return frames if passes(check_frames, frames, limits, capabilities) else None
+
+
+def _size_within(
+    size: Size, own_pixels: int, limits: Limits, capabilities: PipelineCapabilities
+) -> Size | None:
+    """A row's size, scaled down to the limit unless the pipeline's own default is within that."""
+    if math.prod(size) > limits.max_pixels and not 0 < own_pixels <= limits.max_pixels:
+        step, area = capabilities.size_step, math.prod(size)
+        size = Size(
+            *(max(1, math.isqrt(side**2 * limits.max_pixels // area) // step) * step for side in size)
+        )
+    return size if passes(check_size, size, limits, capabilities) else None
