@@ -101,6 +101,13 @@ def test_a_schedule_that_the_index_fixes_is_not_offered(saved):
 
 
 @pytest.mark.exhaustive
+def test_the_limits_hold_for_defaults_that_only_the_blocks_code_knows(saved):
+    with served(saved("modular-cosmos3"), serving={"limits": {"maxPixels": 4096, "maxFrames": 9}}) as worker:
+        assert "limit of 4096" in worker.refusal({}, num_frames=5)
+        assert "limit of 9" in worker.refusal({}, size="32x32")
+
+
+@pytest.mark.exhaustive
 def test_helios_continues_a_video_with_the_published_gamma(saved):
     family = replace(FAMILIES["modular-helios-pyramid"], build=lambda: videos.helios_pyramid(gamma=1 / 3))
     asked = {"size": "64x64", "num_frames": 65, "num_inference_steps": None, "extra_params": STAGES}

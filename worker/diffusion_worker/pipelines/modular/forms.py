@@ -37,7 +37,8 @@ def parameters(offer: Offer, workflows: Sequence[Workflow], own: Iterable[Guider
     found |= {flag: replace(_FLAG, refusal=refusal) for flag, refusal in offer.flags.items()}
     if any(upsampling.upsamplers(offer.blocks)):
         found[UPSAMPLING] = replace(_FLAG, default=True)
-    for name, value in _stand_ins(offer).items():
+    undeclared = modular_blocks.UNDECLARED_DEFAULTS.get(offer.blocks.model_name, {})
+    for name, value in (undeclared | _stand_ins(offer)).items():
         found[name] = replace(found[name], default=value)
     for name in (*_fixed(offer), *modular_blocks.UNREAD_INPUTS.get(offer.blocks.model_name, ())):
         found.pop(name, None)
