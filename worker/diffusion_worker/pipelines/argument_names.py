@@ -10,6 +10,8 @@ from dataclasses import replace
 
 from diffusion_worker.requests.capabilities import FileInput, Parameter, Role, Rule, matching_rules
 
+UPSAMPLING = "prompt_upsampling"  # The flag for a language model that rewrites the prompt.
+BRIEFLY = "briefly"  # A trial's value for that flag, where it is on by default. No request can send it.
 # These have a field of their own in the body, or the worker sets them. A LoRA's scale is all that
 # attention_kwargs could carry, and the field `lora` has that.
 _NOT_EXTRA = re.compile(
@@ -86,6 +88,7 @@ def _with_relations(key: str, taken: FileInput) -> FileInput:
         or (takes_several_images and not taken.argument.startswith("control")),
         shape_priority=None if shows_a_subject else 0 if key == "image" else 2 if "mask" in key else 1,
         covers_main_image=key.startswith(("control", "last")),
-        keeps_shape="face" in taken.argument,
+        keeps_shape=bool(re.search("face|driving", taken.argument)),
+        is_resampled="driving" in taken.argument,
         takes_latent_frames=taken.argument == "reference_images",  # Wan VACE pads its mask with those.
     )

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from diffusion_worker.media.values import Size
-from diffusion_worker.pipelines.argument_names import describe_parameters
+from diffusion_worker.pipelines.argument_names import BRIEFLY, UPSAMPLING, describe_parameters
 from diffusion_worker.pipelines.call_forms import CallForm
 from diffusion_worker.pipelines.dimensions import Dimensions
 from diffusion_worker.pipelines.prompts import long_prompts
@@ -15,8 +15,9 @@ from diffusion_worker.requests.capabilities import argument_for
 # A long prompt takes more memory if it is encoded in chunks, or by an encoder that does not pad.
 _LONG_PROMPT = "a photograph of " * math.ceil(long_prompts.MAX_TOKENS / 3)
 _USUAL_FRAME_RATE = 24
-# With these arguments, a pipeline works at a size of its own, however small the one that it is asked for.
-RESIZING = ("use_resolution_binning", "_auto_resize")
+# Without these values, a pipeline works at a size of its own, however small the one that it is asked for.
+RESIZING = {"use_resolution_binning": False, "_auto_resize": False, "min_generation_area": 1024}
+_SEGMENT = "segment_frame_length"
 
 
 @dataclass(frozen=True)
@@ -51,10 +52,14 @@ def trial_arguments(
     if "control_mode" in declared and declared["control_mode"].required:
         wanted["control_mode"] = 0
     if shape.size:
-        wanted |= dict.fromkeys(RESIZING, False)
+        wanted |= RESIZING
+    if UPSAMPLING in declared and declared[UPSAMPLING].default:
+        wanted[UPSAMPLING] = BRIEFLY
     wanted |= {name: shape.steps for name in declared if name.endswith("_num_inference_steps")}
     for name in (name for name in declared if name.endswith("_num_inference_steps_list") and shape.steps):
-        wanted[name] = [shape.steps] * len(declared[name].default)  # One number for each stage.
+        wanted[name] = [shape.steps] * dimensions.stages
+    if _SEGMENT in declared and shape.frames:  # A short video would be padded to a whole segment.
+        wanted[_SEGMENT] = min(shape.frames, declared[_SEGMENT].default)
     if "guidance_schedule" in declared and "guidance_schedule" not in params:
         wanted["guidance_scale"] = 2.0  # The default schedule suits only the default number of steps.
     wanted |= params
@@ -99,7 +104,9 @@ def demanding_arguments(
     }
     if true_cfg and "true_cfg_scale" in form.declared:
         demanding |= {"true_cfg_scale": 2.0, "negative_prompt": _LONG_PROMPT}
-    demanding |= {name: form.declared[name].default for name in RESIZING if name in form.declared}
+    demanding |= {
+        name: form.declared[name].default for name in (*RESIZING, _SEGMENT) if name in form.declared
+    }
     if form.chunks_prompts:  # The warm-up's own prompt may have fewer chunks.
         params = {name: value for name, value in params.items() if name != "prompt"}
     shape = replace(shape, steps=params.get("num_inference_steps", shape.steps))

@@ -12,14 +12,20 @@ OPTIONAL_COMPONENTS: Mapping[str, frozenset[str]] = {
 }
 # The arguments that stand in for an optional component that is absent. They are the standard pipeline's.
 WITHOUT_COMPONENT: Mapping[str, Mapping[str, Any]] = {"duration_head": {"num_frames": 121}}
+# Blocks declare no default for these inputs, and choose these values. The limits must know of them.
+UNDECLARED_DEFAULTS = {"cosmos3-omni": {"width": 1280, "height": 720, "num_frames": 189}}
 # A block uses these components only if the flag is set, and no conditional block shows that.
 FLAGGED_COMPONENTS: Mapping[str, frozenset[str]] = {"prompt_upsampling": frozenset({"prompt_enhancer_head"})}
 # In these tasks, blocks fail on any size but the one that they work out from the image.
 SIZED_BY_IMAGE = {("qwenimage-edit", "inpaint")}
 # A pipeline with this setting refuses every call unless it has a safety checker.
 SAFETY_SETTING = "enable_safety_checker"
-# This setting of a distilled pipeline is its schedule, whatever number of steps a call asks for.
-FIXED_SCHEDULE = "sample_sigmas"
+SAFETY_PACKAGES = {"pan2": "pan2_guardrail", "cosmos3-omni": "cosmos_guardrail"}
+# Each of these settings is a distilled pipeline's schedule, beside which it ignores or refuses those inputs.
+FIXED_SCHEDULES = {
+    "sample_sigmas": ("num_inference_steps",),
+    "distilled_sigmas": ("num_inference_steps", "guidance_scale"),
+}
 # These blocks ignore their guider unless a call has a negative prompt. The standard pipeline then uses "".
 GUIDE_ONLY_AGAINST_TEXT = ("stable-diffusion-3",)
 # Blocks declare these inputs and never read them.
@@ -40,8 +46,9 @@ INPUT_TYPES: Mapping[str, Any] = {
     "guidance_schedule": list[float],
     "scale_factor": tuple[float, float, float],
 }
-# Blocks take these from one another, or from a program that runs them one at a time.
+# Blocks take these from one another, or from a program that runs them one at a time. An uploaded video has
+# the output's frame rate already.
 INTERNAL_INPUTS = (
-    "batch_size|dtype|chunk_id|previous_output|output_chunks|control_videos|preprocess_kwargs"
+    "batch_size|dtype|chunk_id|previous_output|output_chunks|control_videos|preprocess_kwargs|.*_video_fps"
     "|(resized|processed)_.*|.*latents|.*_embeds.*|.*attention_kwargs|.*_sample_rates"
 )

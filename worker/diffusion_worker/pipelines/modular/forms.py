@@ -6,10 +6,11 @@ from dataclasses import replace
 from typing import Any
 
 from diffusion_worker.pipelines import annotations, call_forms, controlnets, media_inputs
+from diffusion_worker.pipelines.argument_names import UPSAMPLING
 from diffusion_worker.pipelines.call_forms import CallForm
 from diffusion_worker.pipelines.facts import modular_blocks
 from diffusion_worker.pipelines.media_inputs import UPLOADS, Input
-from diffusion_worker.pipelines.modular import guiders, inputs
+from diffusion_worker.pipelines.modular import guiders, inputs, upsampling
 from diffusion_worker.pipelines.modular.guiders import Guider
 from diffusion_worker.pipelines.modular.workflows import Offer, Workflow
 from diffusion_worker.pipelines.prompts import long_prompts
@@ -34,7 +35,10 @@ def parameters(offer: Offer, workflows: Sequence[Workflow], own: Iterable[Guider
             own_flags = (flag for flag in offer.flags if name.startswith(f"{flag}_"))
             found[name] = _parameter(first, frozenset({*needs, *own_flags}))
     found |= {flag: replace(_FLAG, refusal=refusal) for flag, refusal in offer.flags.items()}
-    for name, value in _stand_ins(offer).items():
+    if any(upsampling.upsamplers(offer.blocks)):
+        found[UPSAMPLING] = replace(_FLAG, default=True)
+    undeclared = modular_blocks.UNDECLARED_DEFAULTS.get(offer.blocks.model_name, {})
+    for name, value in (undeclared | _stand_ins(offer)).items():
         found[name] = replace(found[name], default=value)
     for name in (*_fixed(offer), *modular_blocks.UNREAD_INPUTS.get(offer.blocks.model_name, ())):
         found.pop(name, None)
@@ -68,7 +72,7 @@ def forms_of(offer: Offer, pipeline: Any) -> list[CallForm]:
         if (offer.blocks.model_name, task) in modular_blocks.SIZED_BY_IMAGE:
             del declared[task]["width"], declared[task]["height"]
         files[task] = {arg.key: arg for _, form in alike for arg in (*form.inputs, *form.optional)}
-    merged = {}
+    merged: dict[tuple[str, ...], CallForm] = {}
     for _, form in pairs:
         keys = tuple(arg.key for arg in form.inputs)
         optional = tuple(arg for key, arg in files[form.task].items() if key not in (*keys, *UPLOADS))
@@ -136,8 +140,9 @@ def _usable(declared: dict[str, Parameter], pipeline: Any) -> dict[str, Paramete
             declared[name] = replace(declared[name], default=getattr(pipeline, f"default_{name}", None))
     for name in call_forms.unknown_schedules(pipeline):
         declared.pop(name, None)
-    if pipeline.config.get(modular_blocks.FIXED_SCHEDULE):
-        declared.pop("num_inference_steps", None)
+    for setting, names in modular_blocks.FIXED_SCHEDULES.items():
+        if pipeline.config.get(setting):
+            declared = {name: each for name, each in declared.items() if name not in names}
     if not controlnets.modes(pipeline):
         declared.pop("control_mode", None)
     return controlnets.with_mode(declared, pipeline)

@@ -54,28 +54,26 @@ def _noting_cuts(cuts: list[Cut], set_block_state: Method, state: Any, made: Any
     set_block_state(state, made)
 
 
-class _CachedStep:
-    """Stands in for a step, and runs it only for inputs that the cache lacks.
+class _CachedStep(block_tree.WrappedStep):
+    """Runs a step only for inputs that the cache lacks.
 
     The step gets a state that holds nothing but its declared inputs, so it can depend on nothing outside the
     key. It also asks the guiders whether to encode the negative prompt.
     """
 
     def __init__(self, step: Any, prompts: PromptCache) -> None:
-        self._step, self._prompts = step, prompts
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._step, name)
+        super().__init__(step)
+        self._prompts = prompts
 
     def __call__(self, pipeline: Any, state: Any) -> tuple[Any, Any]:
         def encode(inputs: Mapping[str, Any], passes: list[int]) -> Any:
-            _, own = self._step(pipeline, type(state)(dict(inputs)))
+            _, own = self.__wrapped__(pipeline, type(state)(dict(inputs)))
             return own.values, own.kwargs_mapping
 
-        inputs = {name: state.values[name] for name in self._step.input_names if name in state.values}
+        inputs = {name: state.values[name] for name in self.__wrapped__.input_names if name in state.values}
         parts = pipeline.components.items()
         passes = [part.num_conditions for name, part in parts if "guider" in name and part is not None]
-        values, groups = self._prompts.around(type(self._step), encode)(inputs, passes)
+        values, groups = self._prompts.around(type(self.__wrapped__), encode)(inputs, passes)
         state.values.update(values)
         for group, names in groups.items():
             state.kwargs_mapping.setdefault(group, []).extend(names)
