@@ -239,6 +239,16 @@ async def test_rank_groups_share_one_compressed_copy(folder, uncompressed):
         assert all(pinned <= shared_bytes(process) < 1.05 * pinned for process in running.processes)
 
 
+@pytest.mark.exhaustive
+async def test_context_parallel_ranks_share_one_compressed_copy(folder, uncompressed):
+    async with pod(folder, **fields(parallel={"contextParallelSize": 2}, fallbackPolicy="Fail")) as running:
+        compressed, pinned = await running.draw(REQUEST), running.part(rank=1).pinned_bytes
+        assert running.part(rank=0).pinned_bytes == pinned < 0.72 * uncompressed[1].host_bytes
+        assert all(pinned <= shared_bytes(process) < 1.05 * pinned for process in running.processes)
+    async with pod(folder, **fields("none", parallel={"contextParallelSize": 2})) as running:
+        assert np.array_equal(compressed, await running.draw(REQUEST))
+
+
 def _second_rank_decodes_wrongly(index):
     if index:
         TorchCodec._decode = _breaks_large_segments
