@@ -69,14 +69,12 @@ def stack(lora):
 
 def generate(rank_worker, arguments=PICTURE, seed=7, lora=None):
     """The worker's output before it is rounded to bytes."""
-    return rank_worker.runner.run_unchecked(
-        RequestParams(
-            "edit" if {"image", "control_image"} & set(arguments) else "generate",
-            arguments,
-            seed,
-            stack(lora),
-        )
-    )
+    return rank_worker.runner.run_unchecked(params_for(arguments, seed, lora))
+
+
+def params_for(arguments, seed, lora):
+    task = "edit" if {"image", "control_image"} & set(arguments) else "generate"
+    return RequestParams(task, arguments, seed, stack(lora))
 
 
 def built(capabilities, images=None, serving=None, **fields):

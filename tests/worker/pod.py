@@ -9,11 +9,10 @@ from functools import partial
 from pathlib import Path
 from unittest import mock
 
-from diffusion_worker.requests.params import RequestParams
 from diffusion_worker.sources.base import Folders
 from diffusion_worker.supervisor import rank_process
 from diffusion_worker.supervisor.supervisor import Supervisor
-from tests.worker.harness import config_for, stack
+from tests.worker.harness import config_for, params_for
 from tests.zoo import PICTURE
 
 FORKS = multiprocessing.get_context("forkserver")
@@ -72,7 +71,7 @@ class Pod:
         return next(entry for entry in report.components if entry.name == name)
 
     def draw(self, arguments=PICTURE, seed=7, lora=None):
-        work = self.supervisor.run(RequestParams("generate", arguments, seed, stack(lora)))
+        work = self.supervisor.run(params_for(arguments, seed, lora))
         return asyncio.ensure_future(asyncio.wait_for(work, PATIENCE))
 
     async def until(self, check):

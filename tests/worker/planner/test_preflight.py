@@ -100,6 +100,7 @@ CASES = {name: Case(reason, damage=damage) for name, (damage, reason, _) in FATA
         "AttentionBackendUnsupported", {"attentionBackend": "_native_math"}, "sdxl"
     ),
     "an odd split": Case("ParallelismUnsupported", {"parallel": {"tensorParallelSize": 3}}),
+    "tokens with no plan": Case("ParallelismUnsupported", {"parallel": {"contextParallelSize": 2}}, "sd3"),
     "a budget below the weights": Case(
         "MemoryBudgetTooSmall",
         {"accelerator": {"type": "emulated", "memoryBudget": 1}, "serving": {"limits": {"maxPixels": 1024}}},
