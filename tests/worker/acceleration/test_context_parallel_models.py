@@ -14,8 +14,9 @@ import torch.distributed as dist
 
 from diffusion_api.rank_layout import RankLayout
 from diffusion_api.reasons import Failure
-from diffusion_api.spec import Accelerator
+from diffusion_api.spec import Accelerator, CacheOptions
 from diffusion_worker.acceleration.context_parallel import TokenSplit, check_models
+from diffusion_worker.acceleration.step_cache_backends import FirstBlock
 from diffusion_worker.compat.context_plans import planned_models
 from diffusion_worker.distributed.parallel_state import ParallelState
 from diffusion_worker.platforms.registry import open_platform
@@ -39,6 +40,7 @@ RUNS = [
     for run in RUNS
     if run not in {(case, "one token of image") for case in ("chronoedit", "flux2 klein kv")}
 ]
+CACHED = ["flux", "qwen-image", "wan"]
 
 
 class Result(NamedTuple):
@@ -66,6 +68,25 @@ def run(name, shape, ranks):
     return Result(float(torch.stack(errors).max()), seen[0], seen[-1], gathers.call_count, split.warnings)
 
 
+def skips_of_first_block(name, ranks):
+    """Which of some calls skip blocks, and their last output. Only the last rank's tokens ever change."""
+    model, inputs = planned_dits.built(CASES[name], SHAPES["uneven"])
+    backend, computed, skips = FirstBlock(model, CacheOptions(threshold=0.15)), [], []
+    model.get_submodule(CASES[name].watched).register_forward_pre_hook(lambda *_: computed.append(True))
+    with ExitStack() as undo:
+        TokenSplit({"transformer": model}, ranks, torch.device("cpu"), undo)
+        backend.install_over_offload()
+        backend.before_call(0, 0)
+        for step in range(12):
+            inputs["hidden_states"] = latents = inputs["hidden_states"].clone()
+            last = latents[:, -2:] if latents.ndim == 3 else latents[:, :, -1, :, -4:]
+            last += 0.2 * step * torch.randn(last.shape)
+            computed.clear()
+            output = model(**inputs)[0]
+            skips.append(not computed)
+    return skips, output.numpy()
+
+
 def run_all(rank, size, rendezvous):
     torch.set_num_threads(1)
     platform = open_platform(Accelerator(type="emulated"))
@@ -75,7 +96,7 @@ def run_all(rank, size, rendezvous):
             results[key] = run(*key, ranks)
         except Exception:
             results[key] = traceback.format_exc()
-    return results
+    return results | {name: skips_of_first_block(name, ranks) for name in CACHED}
 
 
 @cache
@@ -120,6 +141,22 @@ class TestEachModel:
 def test_a_pass_with_fewer_tokens_than_ranks_runs_whole_and_says_so():
     (warning,) = results_of("wan", "one token of image", 2)[0].warnings
     assert "fewer tokens than there are GPUs" in warning
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if name.startswith("qwen")])
+def test_qwen_image_is_split_however_short_its_prompt_is(name):
+    results = results_of(name, "one token of text", 4)
+    assert [(result.share, result.warnings) for result in results] == [(2, [])] * 4
+
+
+@pytest.mark.parametrize("size", [2, 4])
+@pytest.mark.parametrize("name", CACHED)
+def test_first_block_skips_the_calls_that_one_rank_skips(name, size):
+    expected, output = skips_of_first_block(name, ParallelState())
+    assert 2 <= sum(expected) <= 10
+    for of_rank in results_on(size):
+        assert of_rank[name][0] == expected
+        assert abs(of_rank[name][1] - output).max() < 1e-4
 
 
 def test_every_model_with_a_plan_is_among_these():

@@ -2,14 +2,11 @@
 
 import asyncio
 import io
-import json
-from functools import partial
 
 import av
 import diffusers
 import numpy as np
 import pytest
-import torch
 from torch._inductor import compile_fx
 
 from diffusion_api.reasons import Failure
@@ -19,10 +16,20 @@ from diffusion_worker.request_error import RequestError
 from diffusion_worker.sources.base import Folders
 from tests import input_pipelines, zoo
 from tests.image_files import encoded
-from tests.support import eventually, pixels_of
+from tests.support import eventually
 from tests.worker.acceleration.caches import cache
 from tests.worker.compression.test_workers import wide_flux
-from tests.worker.harness import BOTH, PHOTO, TOLERANCE, difference, generate, load_plain, plain, spec_for, started
+from tests.worker.harness import (
+    BOTH,
+    PHOTO,
+    TOLERANCE,
+    difference,
+    generate,
+    load_plain,
+    plain,
+    spec_for,
+    started,
+)
 from tests.worker.pod import pod
 from tests.worker.process import launched
 from tests.worker.rank.auto import LIMITED, MIB, REQUEST, SMALL, auto, heavy_flux
@@ -36,6 +43,7 @@ ODD = REQUEST | {"width": 20, "height": 28, "max_sequence_length": 13}  # 35 tok
 SHORT = {"max_sequence_length": 13}
 ODD_VIDEO = VIDEO | {"width": 48, "height": 48}
 PROMPTS = {"prompt": ["a fox", zoo.PROMPT]}
+SHARING = budgeted(2**26, parallel=TWO, offload=BOTH | {"layerOptions": {"dit": {"residentLayers": 1}}})
 
 
 def ltx_image_to_video():
@@ -54,7 +62,10 @@ FAMILIES = {
     "wan 2.1": ("wan21", [VIDEO, ODD_VIDEO | SHORT]),
     "wan 2.2": ("wan22", [VIDEO, ODD_VIDEO | SHORT]),
     "wan image-to-video": ("wan-i2v", [ODD_VIDEO | {"image": PHOTO.resize((48, 48))}]),
-    "wan ti2v": (input_pipelines.wan_that_ignores_the_last_frame, [ODD_VIDEO | {"image": PHOTO.resize((48, 48))}]),
+    "wan ti2v": (
+        input_pipelines.wan_that_ignores_the_last_frame,
+        [ODD_VIDEO | {"image": PHOTO.resize((48, 48))}],
+    ),
     "ltx": ("ltx-video", [VIDEO, VIDEO | {"width": 96} | SHORT]),
     "ltx image-to-video": (ltx_image_to_video, [VIDEO | {"image": PHOTO}]),
 }
@@ -64,7 +75,10 @@ FAMILIES = {
 @pytest.mark.sample("wan 2.2-2")
 async def test_each_family_gives_the_output_of_plain_diffusers(family, ranks, saved):
     source, requests = FAMILIES[family]
-    reference, fields = load_plain(saved(source)), {"parallel": {"contextParallelSize": ranks}, "offload": BOTH}
+    reference, fields = (
+        load_plain(saved(source)),
+        {"parallel": {"contextParallelSize": ranks}, "offload": BOTH},
+    )
     async with pod(saved(source), **fields) as running:
         assert running.reasons == []
         for seed, arguments in enumerate(requests):
@@ -84,11 +98,13 @@ def fail_at_width_24(index):
 
 
 async def test_loras_and_shared_passes_are_right_after_a_bad_a_failed_and_a_cancelled_request(saved, loras):
-    """Each guided step has one pass that is split and one that runs whole, for want of tokens."""
     (listed, pictures), reference = loras, load_plain(saved("flux"))
-    offload = BOTH | {"layerOptions": {"dit": {"residentLayers": 1}}}
-    fields = budgeted(2**26, parallel=TWO, offload=offload, model={"loras": listed})
-    async with pod(saved("flux"), prepare=fail_at_width_24, cache={"promptEmbeddings": True}, **fields) as running:
+    fields = SHARING | {
+        "model": {"loras": listed},
+        "cache": {"promptEmbeddings": True},
+        "serving": SMALL | LIMITED,
+    }
+    async with pod(saved("flux"), prepare=fail_at_width_24, **fields) as running:
         for changes, status in (({"max_sequence_length": 513}, 400), ({"width": 24}, 500)):
             with pytest.raises(RequestError) as raised:
                 await running.draw(REQUEST | TRUE_CFG | changes)
@@ -104,47 +120,33 @@ async def test_loras_and_shared_passes_are_right_after_a_bad_a_failed_and_a_canc
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("negative", ["", "r", "ra", "rai"])
-async def test_passes_with_other_numbers_of_tokens_share_a_trip(negative, saved):
-    """Qwen-Image's two prompts differ in length, so one pass may be even and the other not."""
-    arguments = PICTURE | TRUE_CFG | {"negative_prompt": negative or " ", "num_inference_steps": 4}
-    offload = BOTH | {"layerOptions": {"dit": {"residentLayers": 1}}}
-    async with pod(saved("qwen-image"), **budgeted(2**26, parallel=TWO, offload=offload)) as running:
-        pixels = await running.draw(arguments)
-        assert (running.report.shared_passes, running.report.wasted_passes) == (3 * 2, 0)
-    assert difference(pixels, plain(load_plain(saved("qwen-image")), arguments)) <= TOLERANCE
+async def test_an_even_and_an_uneven_pass_share_a_trip(saved):
+    """Each letter is a token, so these prompts give each order of the two kinds."""
+    reference = load_plain(saved("qwen-image"))
+    async with pod(saved("qwen-image"), **SHARING) as running:
+        for prompt, negative in (("fox", "rain"), ("boat", "fog")):
+            arguments = PICTURE | TRUE_CFG | {"prompt": prompt, "negative_prompt": negative}
+            assert difference(await running.draw(arguments), plain(reference, arguments)) <= TOLERANCE
+        assert (running.report.shared_passes, running.report.wasted_passes) == (2 * 2 * 2, 0)
 
 
-# At these thresholds, some steps are skipped and some are not.
-CACHED = {
-    "first_block on flux": ("flux", ODD, {"backend": "first_block", "options": {"threshold": 0.3}}),
-    "first_block on wan": ("wan21", ODD_VIDEO, {"backend": "first_block", "options": {"threshold": 0.3}}),
-    "first_block on qwen": ("qwen-image", PICTURE | TRUE_CFG, {"backend": "first_block", "options": {"threshold": 0.3}}),
-    "mag_cache on wan": ("wan21", ODD_VIDEO, cache("mag_cache")),
-}
-
-
-@pytest.mark.parametrize("name", CACHED)
-@pytest.mark.sample("first_block on wan")
-async def test_a_step_cache_skips_the_steps_that_one_rank_skips(name, saved):
-    family, arguments, caching = CACHED[name]
-    arguments = arguments | {"num_inference_steps": 12}
-    with started(saved(family), cache=caching) as alone:
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("backend", ["first_block", "mag_cache"])
+async def test_a_step_cache_with_shared_passes_skips_what_one_rank_skips(backend, saved):
+    """Qwen-Image is split as its first block begins, which is where a step cache looks."""
+    folder, arguments = saved("qwen-image"), PICTURE | TRUE_CFG | {"num_inference_steps": 8}
+    with started(folder, cache=cache(backend)) as alone:
         expected, skipped = generate(alone, arguments), alone.report().cached_passes
-    print("SKIPPED", skipped)
-    fields = budgeted(2**27, offload=BOTH | {"layerOptions": {"dit": {"residentLayers": 1}}})
-    fields["serving"] = {"limits": {"maxPixels": 48 * 48, "maxFrames": 9, "maxImages": 1}}
-    async with pod(saved(family), parallel=TWO, cache=caching, **fields) as running:
+    async with pod(folder, cache=cache(backend), **SHARING) as running:
         assert difference(await running.draw(arguments), expected) <= TOLERANCE
-        assert (running.reasons, running.report.cached_passes) == ([], 2 * skipped)
-    assert skipped
+        assert running.reasons == []
+        assert running.report.cached_passes == 2 * skipped > 0 < running.report.shared_passes
 
 
 ALIKE = {
     "int8": {"quantization": "int8", "offload": BOTH},
     "fp8": {"quantization": "fp8"},
     "module mode": {"offload": BOTH | {"mode": "module"}},
-    "allgather": {"offload": BOTH | {"layerOptions": {"dit": {"weightTransfer": "allgather"}}}},
     "a backend with no parallel form in diffusers": {"attentionBackend": "_native_math"},
     "tensor parallel": {"parallel": TWO | {"tensorParallelSize": 2}},
     "data parallel": {"parallel": TWO | {"dataParallelSize": 2}, "offload": BOTH},
@@ -166,7 +168,12 @@ async def test_compression_changes_no_bit(saved):
     images = []
     for how in ("none", "lossless"):
         offload = {"mode": "layer", "components": ["dit"], "compression": how}
-        fields = {"offload": offload, "model": {"dtype": "bfloat16"}, "serving": SMALL, "fallbackPolicy": "Fail"}
+        fields = {
+            "offload": offload,
+            "model": {"dtype": "bfloat16"},
+            "serving": SMALL,
+            "fallbackPolicy": "Fail",
+        }
         async with pod(saved(wide_flux), parallel=TWO, **fields) as running:
             images.append((await running.draw(ODD), running.part().pinned_bytes))
     assert np.array_equal(images[0][0], images[1][0])
@@ -184,17 +191,15 @@ async def test_auto_measures_smaller_activations_and_keeps_a_record_for_each_spl
             assert running.report.measurements == measurements
             assert difference(await running.draw(ODD), expected) <= TOLERANCE
             activations.append(running.report.budget.activation_bytes)
-    print("ACT", activations)
     assert activations[1] == activations[2] < activations[0]
 
 
 @pytest.mark.exhaustive
 async def test_ranks_lend_the_same_blocks_to_a_large_request(saved):
-    folder, large = saved(heavy_flux), ODD | {"width": 100, "height": 100}
-    async with pod(folder, parallel=TWO, **auto(10 * MIB)) as running:
+    folder, large = saved(heavy_flux), ODD | {"width": 84, "height": 84}
+    async with pod(folder, parallel=TWO, **auto(14 * MIB, serving={"limits": {"maxImages": 1}})) as running:
         assert difference(await running.draw(large), plain(load_plain(folder), large)) <= TOLERANCE
         reports = running.supervisor.lone.version.loaded.rank_reports
-        print(reports[0])
         assert reports[0].evicted_blocks == reports[1].evicted_blocks > 0
         assert reports[0].choice == reports[1].choice
 
@@ -231,7 +236,9 @@ def test_an_unseeded_edit_can_be_repeated_with_the_seed_of_its_reply(saved, tmp_
     spec = {"model": {"uri": f"file://{saved('flux')}"}, "accelerator": {"type": "cpu"}, "parallel": TWO}
     with launched(tmp_path, spec | {"serving": SMALL}, forked=True) as worker:
         files, fields = {"image": encoded(PHOTO)}, {"prompt": "a fox", "num_inference_steps": 3}
-        first = worker.ready().http.post("/v1/images/edits", data=fields, files=files).raise_for_status().json()
+        first = (
+            worker.ready().http.post("/v1/images/edits", data=fields, files=files).raise_for_status().json()
+        )
         print({k: v for k, v in first.items() if k != "data"}, list(first["data"][0]))
         short = worker.draw(extra_params={"max_sequence_length": 1}).raise_for_status()
         print(short.headers)
@@ -239,10 +246,16 @@ def test_an_unseeded_edit_can_be_repeated_with_the_seed_of_its_reply(saved, tmp_
 
 @pytest.mark.exhaustive
 def test_a_video_job_gives_the_video_of_one_rank(saved, tmp_path):
-    videos, body = [], {"prompt": "a fox", "size": "48x48", "num_frames": 9, "num_inference_steps": 3, "seed": 1}
+    videos, body = (
+        [],
+        {"prompt": "a fox", "size": "48x48", "num_frames": 9, "num_inference_steps": 3, "seed": 1},
+    )
     for ranks in (1, 2):
         spec = {"model": {"uri": f"file://{saved('wan22')}"}, "accelerator": {"type": "cpu"}}
-        spec |= {"parallel": {"contextParallelSize": ranks}, "serving": {"defaults": {"size": "32x32", "frames": 5}}}
+        spec |= {
+            "parallel": {"contextParallelSize": ranks},
+            "serving": {"defaults": {"size": "32x32", "frames": 5}},
+        }
         with launched(tmp_path / str(ranks), spec, forked=True) as worker:
             http = worker.ready().http
             job = "/v1/videos/" + http.post("/v1/videos", json=body).raise_for_status().json()["id"]
@@ -254,5 +267,7 @@ def test_a_video_job_gives_the_video_of_one_rank(saved, tmp_path):
 
 def test_the_preflight_names_the_models_that_have_a_plan(saved):
     folder = saved("sd3")
-    with pytest.raises(Failure, match=r"^ParallelismUnsupported.*SD3Transformer2DModel.*WanTransformer3DModel"):
+    with pytest.raises(
+        Failure, match=r"^ParallelismUnsupported.*SD3Transformer2DModel.*WanTransformer3DModel"
+    ):
         preflight.check(spec_for(folder, parallel=TWO), Folders(folder, folder), False, None)

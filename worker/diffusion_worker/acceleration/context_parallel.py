@@ -103,7 +103,8 @@ class TokenSplit:
             if not (why := _route(attention) or why):
                 try:
                     with within(SplitPass(self._group)):
-                        shares = _split_inputs(names, plan.inputs.get("", {}), dit, args, kwargs)
+                        keywords = plan.lengthened(kwargs, self._group.size)
+                        shares = _split_inputs(names, plan.inputs.get("", {}), dit, args, keywords)
                         return forward(*shares[0], **shares[1])
                 except _TooFewTokens:
                     why = "its prompt or its image has fewer tokens than there are GPUs"

@@ -12,9 +12,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import diffusers
+import torch
 from torch import nn
+from torch.nn import functional
 
 from diffusion_worker.compat import diffusers_compat
+
+Keywords = dict[str, Any]
 
 
 class Split(NamedTuple):
@@ -36,6 +40,8 @@ class Plan:
     attention: tuple[str, ...] = ("*",)
     # If a call has one of these arguments, it cannot be split, for the reason that follows.
     obstacles: dict[str, str] = field(default_factory=dict)
+    # From a call's keywords and the number of ranks, keywords with the same output and enough tokens to split.
+    lengthened: Callable[[Keywords, int], Keywords] = lambda keywords, _: keywords
 
     def attention_in(self, model: nn.Module) -> Iterator[nn.Module]:
         for path, module in model.named_modules():
@@ -86,6 +92,26 @@ def _controlnet(plan: Plan, model: Any) -> None:
     """A ControlNet's residuals are added to the split tokens, and the plan leaves them whole."""
     names = "controlnet_block_samples", "controlnet_single_block_samples"
     plan.inputs.setdefault("", {}).update(dict.fromkeys(names, _TOKENS))
+
+
+def _qwen_image(plan: Plan, model: Any) -> None:
+    """Its prompts are not padded, and the usual negative one has fewer tokens than a large pod has ranks."""
+
+    def lengthened(keywords: Keywords, size: int) -> Keywords:
+        text, mask = keywords.get("encoder_hidden_states"), keywords.get("encoder_hidden_states_mask")
+        if text is None or (missing := size - text.shape[1]) <= 0:
+            return keywords
+        if mask is None:
+            if not diffusers_compat.has_native_attention(model):  # Some other backends take no mask.
+                return keywords
+            mask = text.new_ones(text.shape[:2], dtype=torch.bool)
+        return keywords | {
+            "encoder_hidden_states": functional.pad(text, (0, 0, 0, missing)),
+            "encoder_hidden_states_mask": functional.pad(mask, (0, missing)),
+        }
+
+    _controlnet(plan, model)
+    plan.lengthened = lengthened
 
 
 def _flux2(plan: Plan, model: Any) -> None:
@@ -139,5 +165,5 @@ _REPAIRS: dict[str, Callable[[Plan, Any], None]] = {
     "LTXVideoTransformer3DModel": _ltx,
     "MiniMaxH3ImageTransformer2DModel": _minimax,
     "MiniMaxH3Transformer3DModel": _minimax,
-    "QwenImageTransformer2DModel": _controlnet,
+    "QwenImageTransformer2DModel": _qwen_image,
 }

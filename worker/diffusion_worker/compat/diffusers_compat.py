@@ -154,6 +154,12 @@ def has_attention_backends(model: nn.Module) -> bool:
     return any(hasattr(processor, "_attention_backend") for processor in processors)
 
 
+def has_native_attention(model: nn.Module) -> bool:
+    """Whether no other backend has been set for this model."""
+    processors = (getattr(module, "processor", None) for module in model.modules())
+    return all(getattr(processor, "_attention_backend", None) in (None, "native") for processor in processors)
+
+
 # Tensor parallelism
 
 
