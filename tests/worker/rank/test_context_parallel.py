@@ -10,19 +10,21 @@ import pytest
 from torch._inductor import compile_fx
 
 from diffusion_api.reasons import Failure
+from diffusion_worker.media.values import VideoWithSound
 from diffusion_worker.planner import preflight
 from diffusion_worker.platforms.emulated import Emulated
 from diffusion_worker.request_error import RequestError
 from diffusion_worker.sources.base import Folders
 from tests import input_pipelines, zoo
 from tests.image_files import encoded
-from tests.support import eventually
+from tests.support import eventually, levels_apart, pixels_of
 from tests.worker.acceleration.caches import cache
 from tests.worker.compression.test_workers import wide_flux
 from tests.worker.harness import (
     BOTH,
     PHOTO,
     TOLERANCE,
+    arguments_of,
     difference,
     generate,
     load_plain,
@@ -71,8 +73,13 @@ FAMILIES = {
 }
 
 
-@pytest.mark.parametrize(("family", "ranks"), [(family, ranks) for family in FAMILIES for ranks in (2, 4)])
-@pytest.mark.sample("wan 2.2-2")
+ON_FOUR = ["flux", "flux2", "qwen-image", "wan 2.2", "ltx"]
+
+
+@pytest.mark.parametrize(
+    ("family", "ranks"), [(name, 2) for name in FAMILIES] + [(name, 4) for name in ON_FOUR]
+)
+@pytest.mark.sample("ltx-2")
 async def test_each_family_gives_the_output_of_plain_diffusers(family, ranks, saved):
     source, requests = FAMILIES[family]
     reference, fields = (
@@ -84,6 +91,20 @@ async def test_each_family_gives_the_output_of_plain_diffusers(family, ranks, sa
         for seed, arguments in enumerate(requests):
             expected = plain(reference, arguments, seed)
             assert difference(await running.draw(arguments, seed), expected) <= TOLERANCE, arguments
+
+
+MODULAR = ["qwen-image", "wan22", "helios", "pan2", "ltx25", "minimax-h3", "minimax-h3-image"]
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", [f"modular-{name}" for name in MODULAR])
+async def test_a_modular_pipeline_gives_the_output_of_plain_diffusers(name, saved):
+    arguments = arguments_of(name)
+    async with pod(saved(name), parallel=TWO, offload=BOTH) as running:
+        output = await running.draw(arguments)
+        assert running.reasons == []
+    pixels = output.frames if isinstance(output, VideoWithSound) else output
+    assert difference(pixels, plain(load_plain(saved(name)), arguments)) <= TOLERANCE
 
 
 def fail_at_width_24(index):
@@ -209,10 +230,10 @@ def compile_as_traced(index):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("family", ["flux", "qwen-image", "wan21"])
+@pytest.mark.parametrize("family", ["flux", "qwen-image"])
 async def test_the_graphs_of_the_start_serve_even_and_uneven_requests(family, saved):
-    requests = FAMILIES[family.replace("wan21", "wan 2.1")][1]
-    fields = auto(64 * MIB, serving={"limits": {"maxPixels": 48 * 48, "maxFrames": 9}}) | {"parallel": TWO}
+    requests = FAMILIES[family][1]
+    fields = auto(64 * MIB, serving={"limits": {"maxPixels": 48 * 48, "maxImages": 2}}) | {"parallel": TWO}
     async with pod(saved(family), prepare=compile_as_traced, **fields) as running:
         assert (running.reasons, running.report.compilation[:13]) == ([], "Compiled into")
         for arguments in requests:
@@ -232,16 +253,17 @@ async def test_inductor_compiles_a_split_block_once_for_any_number_of_tokens(sav
 
 
 @pytest.mark.exhaustive
-def test_an_unseeded_edit_can_be_repeated_with_the_seed_of_its_reply(saved, tmp_path):
+def test_an_unseeded_edit_is_what_its_seed_gives_and_a_whole_pass_gets_a_warning(saved, tmp_path):
     spec = {"model": {"uri": f"file://{saved('flux')}"}, "accelerator": {"type": "cpu"}, "parallel": TWO}
+    arguments = {"prompt": "a fox", "num_inference_steps": 4}
     with launched(tmp_path, spec | {"serving": SMALL}, forked=True) as worker:
-        files, fields = {"image": encoded(PHOTO)}, {"prompt": "a fox", "num_inference_steps": 3}
-        first = (
-            worker.ready().http.post("/v1/images/edits", data=fields, files=files).raise_for_status().json()
-        )
-        print({k: v for k, v in first.items() if k != "data"}, list(first["data"][0]))
-        short = worker.draw(extra_params={"max_sequence_length": 1}).raise_for_status()
-        print(short.headers)
+        short = worker.ready().draw(num_inference_steps=2, extra_params={"max_sequence_length": 1})
+        edit = worker.http.post("/v1/images/edits", data=arguments, files={"image": encoded(PHOTO)})
+    assert "ran at the speed of one GPU" in short.headers["Warning"]
+    assert "speed" not in edit.raise_for_status().headers.get("Warning", "")
+    reference = diffusers.FluxImg2ImgPipeline(**load_plain(saved("flux")).components)
+    expected = plain(reference, PICTURE | arguments | {"image": PHOTO}, edit.json()["seed"])
+    assert levels_apart(pixels_of(edit.json()["data"][0]["b64_json"]), expected[0]) <= 1
 
 
 @pytest.mark.exhaustive

@@ -40,7 +40,7 @@ class Plan:
     attention: tuple[str, ...] = ("*",)
     # If a call has one of these arguments, it cannot be split, for the reason that follows.
     obstacles: dict[str, str] = field(default_factory=dict)
-    # From a call's keywords and the number of ranks, keywords with the same output and enough tokens to split.
+    # Gives a call's keywords enough tokens for a number of ranks, with no change to its output.
     lengthened: Callable[[Keywords, int], Keywords] = lambda keywords, _: keywords
 
     def attention_in(self, model: nn.Module) -> Iterator[nn.Module]:
