@@ -242,6 +242,15 @@ async def test_the_graphs_of_the_start_serve_even_and_uneven_requests(family, sa
 
 
 @pytest.mark.exhaustive
+@pytest.mark.parametrize("asked", [True, None])
+async def test_helios_which_is_split_within_its_blocks_compiles_only_if_asked(asked, saved):
+    folder, arguments = saved("modular-helios"), arguments_of("modular-helios")
+    async with pod(folder, prepare=compile_as_traced, parallel=TWO, compile=asked) as running:
+        assert running.reasons == ([] if asked else [("CompileSkipped", None)])
+        assert difference(await running.draw(arguments), plain(load_plain(folder), arguments)) <= TOLERANCE
+
+
+@pytest.mark.exhaustive
 async def test_inductor_compiles_a_split_block_once_for_any_number_of_tokens(saved):
     reference, serving = load_plain(saved("wan21")), {"defaults": {"size": "32x32", "frames": 9}}
     async with pod(saved("wan21"), parallel=TWO, compile=True, serving=serving) as running:

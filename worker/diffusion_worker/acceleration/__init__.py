@@ -1,1 +1,1 @@
-"""What makes a step compute faster: attention kernels, compilation, step caches and tensor parallelism."""
+"""What makes a step compute faster: attention kernels, compilation, step caches and splits over ranks."""
