@@ -24,7 +24,7 @@ from diffusion_api.reasons import Failure, Reason
 from diffusion_worker.compat import context_plans, ulysses
 from diffusion_worker.compat.context_plans import Split
 from diffusion_worker.distributed.parallel_state import ParallelState
-from diffusion_worker.hooks import HookOrder, Method, wrap_model
+from diffusion_worker.hooks import HookOrder, Method, Wrapper, wrap_model
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -122,7 +122,7 @@ class TokenSplit:
 
 def _add_hooks(dit: nn.Module, plan: context_plans.Plan, undo: ExitStack) -> None:
     """These are torch's hooks, which lie outside all that wraps a block's `forward`."""
-    eager = torch.compiler.disable  # Helios has them within its blocks.
+    eager: Wrapper = torch.compiler.disable  # Helios has them within its blocks.
     for path, splits in plan.inputs.items():
         for module in ulysses.modules_at(dit, path) if path else ():
             hook = eager(partial(_split_inputs, _parameter_names(module), splits))
