@@ -136,7 +136,7 @@ class TestEachModel:
 
     def test_even_shares_need_no_exchange_of_sizes(self, name, size):
         assert [result.size_exchanges for result in results_of(name, "even", size)] == [0] * size
-        assert (results_of(name, "uneven", 4)[0].size_exchanges > 0) == CASES[name].is_split
+        assert (results_of(name, "odd", 4)[0].size_exchanges > 0) == CASES[name].is_split
 
 
 def test_a_pass_with_fewer_tokens_than_ranks_runs_whole_and_says_so():

@@ -226,7 +226,7 @@ async def test_ranks_lend_the_same_blocks_to_a_large_request(saved):
 
 
 def compile_as_traced(index):
-    Emulated.compiles_unasked, compile_fx.compile_fx = True, lambda module, _: module
+    Emulated.compiles_unasked, compile_fx.compile_fx = True, lambda module, *_, **__: module
 
 
 @pytest.mark.exhaustive
@@ -242,10 +242,12 @@ async def test_the_graphs_of_the_start_serve_even_and_uneven_requests(family, sa
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("asked", [True, None])
+@pytest.mark.parametrize("asked", [True, False])
 async def test_helios_which_is_split_within_its_blocks_compiles_only_if_asked(asked, saved):
     folder, arguments = saved("modular-helios"), arguments_of("modular-helios")
-    async with pod(folder, prepare=compile_as_traced, parallel=TWO, compile=asked) as running:
+    limits = {"maxPixels": 64 * 64, "maxFrames": 33}
+    fields = {"compile": True} if asked else auto(256 * MIB) | {"serving": {"limits": limits}}
+    async with pod(folder, prepare=compile_as_traced, parallel=TWO, **fields) as running:
         assert running.reasons == ([] if asked else [("CompileSkipped", None)])
         assert difference(await running.draw(arguments), plain(load_plain(folder), arguments)) <= TOLERANCE
 
