@@ -5,7 +5,7 @@ import torch
 import transformers as t
 from diffusers.modular_pipelines import minimax_h3 as h3
 from diffusers.modular_pipelines import pika_h3_flex as pika
-from diffusers.pipelines.ltx2 import LTX2DurationHead, LTX2TextConnectors, LTX2Vocoder
+from diffusers.pipelines.ltx2 import LTX2DurationHead, LTX2TextConnectors, LTX2Vocoder, LTX2VocoderWithBWE
 from diffusers.pipelines.ltx2.pipeline_ltx2_condition import LTX2VideoCondition
 from diffusers.pipelines.ltx2.pipeline_ltx2_ic_lora import LTX2ReferenceCondition
 
@@ -15,6 +15,15 @@ from tests.sound_files import audio_file, sine
 from tests.zoo import FLOW, LAYERS, PROMPT, WIDTH, byte_tokenizer, clip, clip_tokenizer, decoder_sizes, heads
 
 H3_RATE, SPEECH_RATE = 4000, 16_000  # Samples a second.
+# It makes 60 samples of each row of a spectrogram, which has 100 rows a second.
+_VOCODER = {
+    "in_channels": 32,
+    "hidden_channels": 16,
+    "upsample_kernel_sizes": [20, 12],
+    "upsample_factors": [10, 6],
+    "resnet_kernel_sizes": [3],
+    "resnet_dilations": [[1]],
+}
 
 
 def _h3_transformer():
@@ -191,16 +200,7 @@ def _ltx2_parts():
     audio_vae = d.AutoencoderKLLTX2Audio(
         base_channels=8, ch_mult=(1, 1, 1), num_res_blocks=1, latent_channels=2, mel_bins=16
     )
-    # The spectrogram has 100 rows a second.
-    vocoder = LTX2Vocoder(
-        in_channels=32,
-        hidden_channels=16,
-        upsample_kernel_sizes=[20, 12],
-        upsample_factors=[10, 6],
-        resnet_kernel_sizes=[3],
-        resnet_dilations=[[1]],
-        output_sampling_rate=6000,
-    )
+    vocoder = LTX2Vocoder(**_VOCODER, output_sampling_rate=6000)
     encoder = t.Gemma3TextModel(t.Gemma3TextConfig(**decoder_sizes()))
     models = {"transformer": transformer, "connectors": connectors, "text_encoder": encoder}
     return models | {"vae": vae, "audio_vae": audio_vae, "vocoder": vocoder, "tokenizer": byte_tokenizer()}
@@ -216,6 +216,7 @@ def ltx2():
 
 
 def ltx25():
+    """Its vocoder doubles the sample rate, and is of another class than the blocks declare."""
     decoder = d.LTX2VideoDiffusionDecoderModel(
         latent_channels=4,
         decoder_head_dim=16,
@@ -227,7 +228,15 @@ def ltx25():
         decoder_t_emb_dim=16,
     )
     head = LTX2DurationHead(WIDTH, WIDTH, pooler_hidden_dim=8, mlp_hidden_dim=8)
-    return ltx2() | {"diffusion_decoder": decoder, "duration_head": head}
+    vocoder = LTX2VocoderWithBWE(
+        **_VOCODER,
+        **{f"bwe_{name}": value for name, value in _VOCODER.items()},
+        hop_length=30,
+        num_mel_channels=16,
+        input_sampling_rate=6000,
+        output_sampling_rate=12_000,
+    )
+    return ltx2() | {"diffusion_decoder": decoder, "duration_head": head, "vocoder": vocoder}
 
 
 def _h3_workflows(plain, references):

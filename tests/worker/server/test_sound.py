@@ -28,7 +28,7 @@ MADE = {
     "modular-pika-h3-flex": (2, sound.H3_RATE, 24),
     "modular-echo": (2, 6000, 25),
     "modular-ltx2": (2, 6000, 24),
-    "modular-ltx25": (2, 6000, 24),
+    "modular-ltx25": (2, 12_000, 24),
 }
 
 
