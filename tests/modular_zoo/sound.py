@@ -318,7 +318,7 @@ FAMILIES = {
         output="videos",
     ),
     "modular-ltx2": Family(
-        "LTX-2", "LTX2ModularPipeline", ltx2, LTX2_WORKFLOWS, forms=LTX2_FORMS, output="videos", everyday=True
+        "LTX-2", "LTX2ModularPipeline", ltx2, LTX2_WORKFLOWS, forms=LTX2_FORMS, output="videos"
     ),
     "modular-ltx25": Family(
         "LTX-2.5", "LTX25ModularPipeline", ltx25, LTX2_WORKFLOWS, forms=LTX2_FORMS, output="videos"

@@ -37,6 +37,7 @@ ALWAYS = [
     "diffusers.models.attention_dispatch:_AttentionBackendRegistry._backends",
     "diffusers:DiffusionPipeline._get_signature_keys",
     "diffusers:DiffusionPipeline._optional_components",
+    "diffusers:FluxAutoBlocks._workflow_map",
     "diffusers:QwenImagePipeline._get_qwen_prompt_embeds",
     "diffusers:StableDiffusionInstructPix2PixPipeline._encode_prompt",
     "diffusers:StableDiffusionXLInpaintPipeline._encode_vae_image",
@@ -106,6 +107,7 @@ ON_A_MODEL = [
     "_diffusers_hook",
 ]
 ON_A_STATE_MANAGER = ["_context", "_state_cache"]
+ON_A_MODULAR_PIPELINE = ["_blocks"]
 # The standard library's own names that start with an underscore, and are public all the same.
 STANDARD = {"_asdict", "_fields", "_replace", "_exit"}
 
@@ -141,6 +143,12 @@ def test_a_model_with_hooks_has_the_attribute(name):
     assert name in vars(model)
 
 
+def test_a_modular_pipeline_has_the_attributes():
+    import diffusers
+
+    assert set(ON_A_MODULAR_PIPELINE) <= set(vars(diffusers.FluxModularPipeline()))
+
+
 def test_a_step_caches_state_manager_has_the_attributes():
     from diffusers.hooks.hooks import StateManager
 
@@ -149,7 +157,7 @@ def test_a_step_caches_state_manager_has_the_attributes():
 
 @pytest.mark.parametrize("module", [cache_dit_compat, diffusers_compat, torch_compat, transformers_compat])
 def test_these_lists_hold_every_private_name_that_is_used(module):
-    names = ALWAYS + OPTIONAL + ON_A_MODEL + ON_A_STATE_MANAGER
+    names = ALWAYS + OPTIONAL + ON_A_MODEL + ON_A_STATE_MANAGER + ON_A_MODULAR_PIPELINE
     listed = {part for name in names for part in name.replace(":", ".").split(".")}
     used = private_names(WORKER / "compat" / f"{module.__name__.rpartition('.')[2]}.py")
     assert used and used <= listed

@@ -90,6 +90,7 @@ def test_references_keep_their_order_their_frame_rate_and_their_sound(minimax):
     assert_plain(made, load_plain(minimax.folder), sound.H3 | sound.STEPS | {"references": references})
 
 
+@pytest.mark.exhaustive
 def test_a_long_reference_is_cut_with_a_warning(minimax):
     voice = sine(20, sound.H3_RATE)
     reply = minimax.post({"references": [png(noise(0)), audio_file(voice, sound.H3_RATE)]}, **H3)
@@ -100,6 +101,7 @@ def test_a_long_reference_is_cut_with_a_warning(minimax):
     )
 
 
+@pytest.mark.exhaustive
 def test_a_last_frame_may_come_alone(minimax):
     made = minimax.result({"last_image": png(noise(0))}, **H3)
     assert_plain(made, load_plain(minimax.folder), sound.H3 | sound.STEPS | {"last_image": noise(0)})
