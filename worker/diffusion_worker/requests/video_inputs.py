@@ -48,9 +48,9 @@ def decode_videos(uploads: Uploads, length: Length, size: Size | None, task: Mod
 
 
 def _aligned(uploads: Uploads) -> Uploads:
-    """The aligned videos, with masks last."""
+    """The aligned videos, with those that give no shape and then the masks last."""
     aligned = [(key, upload) for key, upload in uploads.items() if upload.input.aligned]
-    return dict(sorted(aligned, key=lambda item: item[1].input.is_mask))
+    return dict(sorted(aligned, key=lambda item: (item[1].input.is_mask, item[1].input.keeps_shape)))
 
 
 def _whole(uploads: Uploads) -> Uploads:
