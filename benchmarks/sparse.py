@@ -3,7 +3,7 @@
 import json
 import shutil
 import struct
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,21 +12,27 @@ import torch
 import transformers
 
 from benchmarks.common import ROOT
+from diffusion_worker.compat import diffusers_compat
 
 TOY = ROOT / "examples/models/toy-flux"
 
 
 def write_weights(
-    folder: Path, tensors: Mapping[str, torch.Tensor], shards: int, stem: str = "diffusion_pytorch_model"
+    folder: Path,
+    tensors: Mapping[str, torch.Tensor],
+    shards: int,
+    stem: str = "diffusion_pytorch_model",
+    float32: Collection[str] = (),
 ) -> None:
-    """A bfloat16 checkpoint with these tensors' names and shapes."""
+    """A bfloat16 checkpoint with these tensors' names and shapes. Those named in `float32` are kept so."""
     names, index = list(tensors), {}
     for shard in range(shards):
         part = f"-{shard + 1:05}-of-{shards:05}" if shards > 1 else ""
         file, header, end = f"{stem}{part}.safetensors", dict[str, Any](__metadata__={"format": "pt"}), 0
-        for name in names[shard::shards]:
-            offsets = [end, end := end + 2 * tensors[name].numel()]
-            header[name] = {"dtype": "BF16", "shape": list(tensors[name].shape), "data_offsets": offsets}
+        for name in sorted(names[shard::shards], key=lambda name: name not in float32):
+            dtype, size = ("F32", 4) if name in float32 else ("BF16", 2)
+            offsets = [end, end := end + size * tensors[name].numel()]
+            header[name] = {"dtype": dtype, "shape": list(tensors[name].shape), "data_offsets": offsets}
             index[name] = file
         text = json.dumps(header).encode()
         text += b" " * (-len(text) % 8)  # As safetensors does, so that every tensor is aligned.
@@ -52,6 +58,66 @@ def write_flux(folder: Path, small: bool = False) -> None:
             model.config.dtype = torch.bfloat16
             model.config.save_pretrained(folder / name)
             write_weights(folder / name, weights, shards, "model")
+
+
+def write_minimax_h3(folder: Path) -> None:
+    """MiniMax-H3 in its full size, with the tokenizer and the processor of the tests.
+
+    diffusers' classes have its configs as their defaults. Its encoder is Qwen3-VL-32B.
+    """
+    from tests.modular_zoo import parts
+
+    rope = {
+        "rope_type": "default",
+        "rope_theta": 5e6,
+        "mrope_section": [24, 20, 20],
+        "mrope_interleaved": True,
+    }
+    text = {"hidden_size": 5120, "intermediate_size": 25600, "num_hidden_layers": 64, "head_dim": 128}
+    text |= {"num_attention_heads": 64, "num_key_value_heads": 8}
+    qwen = transformers.Qwen3VLConfig(
+        text_config={**text, "rope_parameters": rope},
+        vision_config={"out_hidden_size": 5120},
+        dtype="bfloat16",
+        **parts.VISION_TOKEN_IDS,
+    )
+    with torch.device("meta"):
+        models: dict[str, Any] = {
+            "text_encoder": transformers.Qwen3VLForConditionalGeneration(qwen),
+            "transformer": diffusers.MiniMaxH3Transformer3DModel(),
+            "transformer_ref": diffusers.MiniMaxH3Transformer3DModel(),
+            "vae": diffusers.AutoencoderKLMiniMaxH3(),
+            "audio_vae": diffusers.AutoencoderKLMiniMaxH3Audio(
+                latents_mean=[0.0] * 32, latents_std=[1.0] * 32
+            ),
+        }
+    others = {
+        "tokenizer": parts.qwen_tokenizer(),
+        "processor": parts.qwen3_vl_processor(),
+        "scheduler": diffusers.MiniMaxH3Scheduler(),
+        "audio_scheduler": diffusers.MiniMaxH3Scheduler(shift=3.0),
+    }
+    for name, model in models.items():
+        weights = dict(model.state_dict())
+        if isinstance(model, diffusers.ModelMixin):
+            model.save_config(folder / name)
+            kept = diffusers_compat.float32_modules(model)
+            float32 = {key for key in weights if "vae" in name or not kept.isdisjoint(key.split("."))}
+            write_weights(folder / name, weights, 1 if "vae" in name else 14, float32=float32)
+        else:
+            model.config.save_pretrained(folder / name)
+            write_weights(folder / name, weights, 14, "model")
+    index: dict[str, Any] = {
+        "_class_name": "MiniMaxH3ModularPipeline",
+        "_blocks_class_name": "MiniMaxH3Blocks",
+    }
+    for name, part in (models | others).items():
+        if name in others:
+            part.save_pretrained(folder / name)
+        kind = [type(part).__module__.partition(".")[0], type(part).__name__]
+        place = {"pretrained_model_name_or_path": "MiniMaxAI/MiniMax-H3", "subfolder": name}
+        index[name] = [*kind, {"type_hint": kind, **place}]
+    (folder / "modular_model_index.json").write_text(json.dumps(index))
 
 
 def flux_vae() -> Any:

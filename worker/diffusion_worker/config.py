@@ -34,11 +34,14 @@ class OffloadChoice:
     evictable: tuple[Selector, ...] = ()
     strict: bool = True  # A component that cannot be streamed stops the start, instead of staying.
     moves_encoders: bool = False  # The encoders move whole, although `components` does not name them.
+    streams_vaes: bool = False  # A large VAE is streamed too. Only `mode: auto` asks for that.
 
     def as_spec(self) -> dict[str, Any] | None:
         """The value of `spec.offload` that asks for this choice."""
         if self.strategy == "none":
             return None
+        if self.streams_vaes:
+            return {"mode": "auto"}
         options: dict[str, Any] = {role: {"weightTransfer": "allgather"} for role in self.allgather}
         options |= {"dit": {"residentLayers": self.resident_layers}} if self.resident_layers else {}
         mode = "module" if self.strategy == "model_level" else "layer"
@@ -157,7 +160,10 @@ def _automatic(spec: WorkerSpec, asked: Policy) -> tuple[OffloadChoice, ...]:
         if "dit" in movable:
             yield OffloadChoice("model_level", movable, name="module mode")
             strategy: Strategy = "distributed_layer_wise" if asked.allgather else "layer_wise"
-            yield OffloadChoice(strategy, movable, tuple(asked.allgather), name="streaming")
+            streaming = OffloadChoice(strategy, movable, tuple(asked.allgather), name="streaming")
+            yield streaming
+            if not (spec.chooses_offload and spec.offload and spec.offload.components):
+                yield replace(streaming, name="streaming (the VAE too)", streams_vaes=True)
 
     return tuple(replace(each, evictable=movable) for each in fastest_first() if _is_allowed(each, spec))
 

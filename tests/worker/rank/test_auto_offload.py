@@ -1,6 +1,7 @@
 """offload.mode: auto takes the fastest placement that fits the device, and says why."""
 
 import re
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -8,11 +9,12 @@ import pytest
 from diffusion_api import config
 from diffusion_api.reasons import Failure
 from diffusion_worker.pipelines import building
-from diffusion_worker.planner import preflight
+from diffusion_worker.planner import preflight, strategy
 from diffusion_worker.sources.base import Folders
-from tests import zoo
+from tests import modular_zoo, zoo
 from tests.support import TOY
 from tests.worker.harness import (
+    arguments_of,
     component,
     config_for,
     difference,
@@ -34,6 +36,16 @@ def heavy(saved):
     folder = saved(heavy_flux)
     sizes = {path.parent.name: path.stat().st_size for path in folder.glob("*/*.safetensors")}
     return folder, sizes["transformer"], sum(sizes.values())
+
+
+def _with_a_deep_vae():
+    parts = H3.build()
+    sizes = {"decoder_num_layers": 36, "decoder_num_attention_heads": 16}
+    return parts | {"vae": type(parts["vae"]).from_config(parts["vae"].config, **sizes)}
+
+
+H3 = modular_zoo.FAMILIES["modular-minimax-h3"]
+deep_vae_h3 = replace(H3, title="MiniMax-H3 with a deep VAE", build=_with_a_deep_vae)
 
 
 def placements(rank_worker):
@@ -139,6 +151,19 @@ def test_vae_tiling_comes_last_and_fallback_policy_fail_prevents_it(saved):
     with started(saved(heavy_vae), **fields(size)) as rank_worker:
         assert "VAE tiling, which changes" in rank_worker.report().choice
         assert reasons(rank_worker) == [("VaeTiled", None)]
+
+
+def test_a_large_vae_is_streamed_where_nothing_else_fits_and_gives_the_same_video(saved, monkeypatch):
+    folder, arguments = saved(deep_vae_h3), arguments_of("modular-minimax-h3")
+    vae_bytes = sum(path.stat().st_size for path in folder.glob("vae/*.safetensors"))
+    serving = {"defaults": {"size": "32x32", "steps": 2}, "warmup": {}}
+    fields = auto(vae_bytes, serving=serving) | {"model": {"workflows": ["t2va"]}}
+    monkeypatch.setattr(strategy, "LARGE_VAE_BYTES", vae_bytes // 2)
+    with started(folder, **fields) as rank_worker:
+        assert rank_worker.report().choice.startswith("Chose streaming (the VAE too)")
+        assert (component(rank_worker, "vae").placement, reasons(rank_worker)) == ("streamed", [])
+        frames = generate(rank_worker, arguments).frames
+    assert difference(frames, plain(load_plain(folder), arguments)) <= 1e-4
 
 
 def test_a_placement_that_only_just_fits_comes_before_vae_tiling(saved):

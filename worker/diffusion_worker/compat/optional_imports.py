@@ -5,6 +5,7 @@ import importlib
 import logging
 import re
 import sys
+import warnings
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from importlib.metadata import version
@@ -52,6 +53,7 @@ def prepare_libraries(packages: Collection[str]) -> None:
     seconds, and logs warnings about kernels that do not load. They look for each only once, so the choice
     holds for the process.
     """
+    warnings.filterwarnings("ignore", ".*weight_norm` is deprecated")  # diffusers' audio models use it.
     if "diffusers" in sys.modules:
         return
     if version("torch").endswith("+cpu"):  # It cannot use Triton, but would load its 70 MiB if it found it.

@@ -7,6 +7,7 @@ from diffusion_worker.config import OffloadChoice, WorkerConfig
 from diffusion_worker.pipelines.pipeline_info import PipelineInfo
 from diffusion_worker.planner import planning
 from diffusion_worker.planner.memory_plan import MemoryPlan
+from diffusion_worker.planner.strategy import is_large_vae
 from diffusion_worker.platforms.base import Platform
 
 
@@ -29,6 +30,8 @@ def possible_plans(
     movable = {component.role for component in info.components if platform.can_offload}
     found, reason = [], Reason.CONCURRENCY_NEEDS_STREAMING  # Only concurrency rules out "no offload".
     failure = Failure(reason, reason.meaning)
+    if not any(map(is_large_vae, info.components)):
+        choices = [choice for choice in choices if not choice.streams_vaes]
     for choice in (each for each in choices if movable.issuperset(each.components[:1])):
         try:
             found.append(planning.make_plan(info, config, choice, platform))

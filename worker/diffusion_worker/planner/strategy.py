@@ -24,6 +24,7 @@ from diffusion_worker.weights.host.flat_buffer import can_pack
 
 # The order in which a pipeline is likely to run its components.
 _RUN_ORDER: tuple[Role, ...] = ("text_encoder", "image_encoder", "other", "dit", "vae")
+LARGE_VAE_BYTES = 4 * 2**30
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,8 @@ def place_components(
 
     if any(p.role == "dit" and _moves_by_block(p) for p in placements):
         placements = [_with_controlnet(c, p, config) for c, p in zip(components, placements, strict=True)]
+    if choice.streams_vaes:
+        placements = [_with_vae(c, p, config) for c, p in zip(components, placements, strict=True)]
     if choice.moves_encoders and any(c.role == "dit" for c in components):
         placements = [_with_encoder(c, p) for c, p in zip(components, placements, strict=True)]
     in_effect = any(_moves(placement) and placement.role in choice.components for placement in placements)
@@ -96,7 +99,23 @@ def _with_controlnet(component: Component, placement: Placement, config: WorkerC
     override = config.model.components.get(component.name, ComponentOverride())
     if component.name != CONTROLNET or override.role or _moves(placement):
         return placement
-    # The spec does not mention a ControlNet that came with the model, so its fallback must not stop a start.
+    return _streamed_unasked(component, placement, config)
+
+
+def is_large_vae(component: Component) -> bool:
+    """Whether it is a VAE that is worth streaming, although each of its tiles then copies it again."""
+    weights = component.meta_model.parameters()
+    return component.role == "vae" and sum(weight.nbytes for weight in weights) >= LARGE_VAE_BYTES
+
+
+def _with_vae(component: Component, placement: Placement, config: WorkerConfig) -> Placement:
+    streams = is_large_vae(component) and not _moves(placement)
+    return _streamed_unasked(component, placement, config) if streams else placement
+
+
+def _streamed_unasked(component: Component, placement: Placement, config: WorkerConfig) -> Placement:
+    override = config.model.components.get(component.name, ComponentOverride())
+    # The spec does not mention a component that came with the model, so its fallback must not stop a start.
     if not config.allows_fallbacks and component.why_not_mapped and not override.uri:
         return placement
     model = component.meta_model
