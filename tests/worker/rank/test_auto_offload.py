@@ -9,8 +9,13 @@ import pytest
 from diffusion_api import config
 from diffusion_api.reasons import Failure
 from diffusion_worker.pipelines import building
+from diffusion_worker.pipelines.pipeline_info import inspect_pipeline
 from diffusion_worker.planner import preflight, strategy
+from diffusion_worker.planner.auto import candidates
+from diffusion_worker.platforms.registry import platform_class
+from diffusion_worker.requests.params import RequestParams
 from diffusion_worker.sources.base import Folders
+from diffusion_worker.sources.model_files import ModelFiles
 from tests import modular_zoo, zoo
 from tests.support import TOY
 from tests.worker.harness import (
@@ -27,6 +32,7 @@ from tests.worker.harness import (
 )
 from tests.worker.pod import pod
 from tests.worker.rank.auto import LIMITED, MIB, REQUEST, SMALL, auto, heavy_flux
+from tests.worker.rank.concurrency import together
 
 pytestmark = pytest.mark.slow
 
@@ -153,17 +159,40 @@ def test_vae_tiling_comes_last_and_fallback_policy_fail_prevents_it(saved):
         assert reasons(rank_worker) == [("VaeTiled", None)]
 
 
-def test_a_large_vae_is_streamed_where_nothing_else_fits_and_gives_the_same_video(saved, monkeypatch):
+@pytest.mark.parametrize(
+    ("large", "offload", "placement"),
+    [(1, None, "streamed"), (2**30, None, "device"), (1, {"components": ["dit"]}, "device")],
+)
+def test_only_a_large_vae_may_be_streamed_and_only_if_the_spec_leaves_the_components_open(
+    saved, monkeypatch, large, offload, placement
+):
+    monkeypatch.setattr(strategy, "LARGE_VAE_BYTES", large)
+    folder = saved("modular-minimax-h3")
+    resolved = config_for(folder, **auto(None, offload, {"warmup": {}}))
+    last = candidates(
+        inspect_pipeline(ModelFiles(folder), resolved.model), resolved, platform_class("emulated")
+    )[-1]
+    assert {each.name: each.mode for each in last.placements}["vae"] == placement
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("lanes", [1, 2])
+def test_a_large_vae_is_streamed_where_nothing_else_fits_and_gives_the_same_video(saved, monkeypatch, lanes):
     folder, arguments = saved(deep_vae_h3), arguments_of("modular-minimax-h3")
     vae_bytes = sum(path.stat().st_size for path in folder.glob("vae/*.safetensors"))
-    serving = {"defaults": {"size": "32x32", "steps": 2}, "warmup": {}}
+    serving = {
+        "defaults": {"size": "32x32", "steps": 2},
+        "warmup": {"params": {"width": 32, "height": 32}},
+        "maxConcurrentRequests": lanes,
+    }
     fields = auto(vae_bytes, serving=serving) | {"model": {"workflows": ["t2va"]}}
     monkeypatch.setattr(strategy, "LARGE_VAE_BYTES", vae_bytes // 2)
     with started(folder, **fields) as rank_worker:
         assert rank_worker.report().choice.startswith("Chose streaming (the VAE too)")
         assert (component(rank_worker, "vae").placement, reasons(rank_worker)) == ("streamed", [])
-        frames = generate(rank_worker, arguments).frames
-    assert difference(frames, plain(load_plain(folder), arguments)) <= 1e-4
+        videos = together(rank_worker, [RequestParams("generate", arguments, 7)] * lanes)
+    expected = plain(load_plain(folder), arguments)
+    assert max(difference(video.frames, expected) for video in videos) <= 1e-4
 
 
 def test_a_placement_that_only_just_fits_comes_before_vae_tiling(saved):

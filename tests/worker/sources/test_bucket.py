@@ -5,16 +5,18 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from unittest import mock
 
 import obstore
 import pytest
 from typer.testing import CliRunner
 
 from diffusion_api.fields import quantity
-from diffusion_api.reasons import Failure
+from diffusion_api.reasons import Failure, Reason
 from diffusion_api.spec import Model
 from diffusion_cli.__main__ import app
-from diffusion_worker.sources import bucket, bucket_client, cache_ledger, model_files
+from diffusion_worker.pipelines import list_components
+from diffusion_worker.sources import bucket, bucket_client, cache_ledger, model_files, needed_components
 from diffusion_worker.sources.base import Folders
 from tests import s3_server
 from tests.mock_hub import contents
@@ -113,7 +115,10 @@ def test_a_killed_download_keeps_its_finished_files(server, fetch, reads, tmp_pa
     script = f"""
 import os, pathlib
 from diffusion_api.spec import Model
-from diffusion_worker.sources import base, model_files
+from unittest import mock
+from diffusion_api.reasons import Reason
+from diffusion_worker.pipelines import list_components
+from diffusion_worker.sources import needed_components, base, model_files
 folders = base.Folders(pathlib.Path("claims"), pathlib.Path({str(tmp_path / "cache")!r}))
 model_files.fetch(Model(uri={server.toy!r}), folders, lambda percent: percent > 50 and os._exit(9))
 """
@@ -182,6 +187,19 @@ def test_one_file_needs_no_right_to_list(server, fetch, sign_in):
     sign_in(user="reader")
     files = fetch(f"file://{TOY}", components={"transformer": {"uri": f"{server.toy}/{DIT}"}})
     assert files.components["transformer"].path.read_bytes() == FILES[DIT]
+
+
+def test_a_modular_pipeline_is_fetched_and_then_serves_while_its_bucket_is_down(
+    server, fetch, saved, monkeypatch
+):
+    monkeypatch.setattr(needed_components, "_ask", list_components.answer)
+    files = contents(saved("modular-flux"))
+    uri = server.upload("modular", files | {"blocks.py": b"pass"})
+    assert contents(root := fetch(uri).root) == files
+    monkeypatch.setattr(
+        bucket, "_choose", mock.Mock(side_effect=Failure(Reason.DOWNLOAD_FAILED, "It is down."))
+    )
+    assert fetch(uri).layout(Model(uri=uri)).folder("vae") == root / "vae"
 
 
 def test_a_replaced_components_own_weights_are_not_downloaded(server, fetch, reads):

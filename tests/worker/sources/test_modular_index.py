@@ -14,16 +14,17 @@ from diffusion_worker.config import WorkerConfig
 from diffusion_worker.pipelines import list_components
 from diffusion_worker.pipelines.pipeline_info import inspect_pipeline
 from diffusion_worker.planner import preflight
-from diffusion_worker.sources import hub_client, model_files, needed_components
+from diffusion_worker.sources import cache_ledger, hub_client, model_files, needed_components
 from diffusion_worker.sources.base import Folders
+from diffusion_worker.sources.cache_ledger import Lease
 from diffusion_worker.sources.pipeline_index import MODULAR_INDEX, STANDARD_INDEX, IndexEntry
 from tests.mock_hub import REPO, Hub, contents
 from tests.support import TOY
 from tests.worker import harness
+from tests.worker.process import launched
 
 pytestmark = pytest.mark.slow
 OTHER, WEIGHTS = "acme/parts", "diffusion_pytorch_model.safetensors"
-ASK_A_CHILD = needed_components._ask
 
 
 @pytest.fixture(autouse=True)
@@ -165,17 +166,45 @@ def test_the_preflight_pins_a_linked_repository_from_headers_and_workers_read_th
     assert {found.revision for found in files.linked.values()} == {first}
 
 
+@pytest.mark.exhaustive
+def test_a_worker_serves_its_pinned_commit_over_http(hub, folder, tmp_path):
+    pinned = f"--pins=hf://{OTHER}={link_out(hub, folder)}"
+    hub.publish_in(OTHER, {})
+    spec, env = (
+        {"model": {"uri": f"file://{folder}"}, "accelerator": {"type": "emulated"}},
+        {"HF_ENDPOINT": hub.url},
+    )
+    with launched(tmp_path / "worker", spec, f"--cache-dir={tmp_path}", pinned, env=env) as worker:
+        body = {"prompt": "a river", "size": "32x32", "num_inference_steps": 2}
+        assert worker.ready().http.post("/v1/images/generations", json=body).status_code == 200
+
+
+def test_a_linked_download_is_pruned_only_once_no_model_holds_it(hub, folder, tmp_path):
+    link_out(hub, folder)
+    with (lease := Lease()).collecting():
+        vae = fetched(folder, cacheMaxSize="1")[0].linked["vae"].path / WEIGHTS
+    assert vae.exists()
+    lease.end()
+    cache_ledger.prune(tmp_path / "cache", 1)
+    assert not vae.exists()
+
+
 def test_only_the_components_of_the_offered_workflows_are_downloaded(hub, folder, saved, monkeypatch):
     qwen = shutil.copytree(saved("modular-qwen-image"), folder.with_name("qwen"))
     shutil.copytree(qwen / "transformer", qwen / "controlnet", dirs_exist_ok=True)
     edit(qwen, "controlnet", place=REPO, subfolder="controlnet")
     hub.publish(contents(qwen))
     questions = []
-    monkeypatch.setattr(needed_components, "_ask", lambda text: questions.append(text) or ASK_A_CHILD(text))
+    monkeypatch.setattr(
+        needed_components, "_ask", lambda text: questions.append(text) or list_components.answer(text)
+    )
     for _ in range(2):
-        files, _ = fetched(qwen, uri=f"hf://{REPO}", workflows=["text2image"])
-    assert set(contents(qwen)) - set(contents(files.root)) == {f"controlnet/{WEIGHTS}"}
-    assert len(questions) == 1
+        files, model = fetched(qwen, uri=f"hf://{REPO}", workflows=["text2image"])
+    assert set(contents(qwen)) - set(contents(files.root)) == {
+        f"controlnet/{WEIGHTS}",
+        "controlnet/config.json",
+    }
+    assert len(questions) == 1 and "controlnet" not in folders_of(inspect_pipeline(files, model))
 
 
 def test_a_repository_that_no_offered_workflow_needs_is_never_asked_for(hub, folder, saved):

@@ -24,7 +24,7 @@ PEFT_WEIGHTS, PEFT_CONFIG = "adapter_model.safetensors", "adapter_config.json"
 def pipeline(origin: str, model: Model, needed: Needed | None = None) -> Selection:
     """A pipeline's configs, and the weights of those components that do not come from elsewhere.
 
-    Of a modular pipeline's components, only those that are `needed` get their weights.
+    Of a modular pipeline's components, only those that are `needed` are chosen.
     """
     replaced = {name for name, override in model.components.items() if override.uri}
 
@@ -37,7 +37,7 @@ def pipeline(origin: str, model: Model, needed: Needed | None = None) -> Selecti
         read = [*pipeline_index.INDEXES, pipeline_index.CUSTOM_BLOCKS] if index.is_modular else [index.file]
         chosen = [file for file in read if file in names]
         for name, entry in index.entries.items():
-            for prefix in _prefixes(index, name, names):
+            for prefix in _prefixes(index, name, names) if name in used else ():
                 chosen += _files_of(entry, prefix, model.variant, name in weighted, names, fetch)
         return list(dict.fromkeys(chosen))
 
