@@ -45,8 +45,9 @@ def heavy(saved):
 
 
 def _with_a_deep_vae():
+    """Most of its weights are in the encoder, which a request without images does not run."""
     parts = H3.build()
-    sizes = {"decoder_num_layers": 36, "decoder_num_attention_heads": 16}
+    sizes = {"decoder_num_layers": 5, "block_out_channels": (128,) * 4, "layers_per_block": 10}
     return parts | {"vae": type(parts["vae"]).from_config(parts["vae"].config, **sizes)}
 
 
@@ -182,7 +183,7 @@ def test_a_large_vae_is_streamed_where_nothing_else_fits_and_gives_the_same_vide
     vae_bytes = sum(path.stat().st_size for path in folder.glob("vae/*.safetensors"))
     serving = {
         "defaults": {"size": "32x32", "steps": 2},
-        "warmup": {"params": {"width": 32, "height": 32}},
+        "warmup": {},
         "maxConcurrentRequests": lanes,
     }
     fields = auto(vae_bytes, serving=serving) | {"model": {"workflows": ["t2va"]}}
@@ -192,7 +193,7 @@ def test_a_large_vae_is_streamed_where_nothing_else_fits_and_gives_the_same_vide
         assert (component(rank_worker, "vae").placement, reasons(rank_worker)) == ("streamed", [])
         videos = together(rank_worker, [RequestParams("generate", arguments, 7)] * lanes)
     expected = plain(load_plain(folder), arguments)
-    assert max(difference(video.frames, expected) for video in videos) <= 1e-4
+    assert max(difference(video, expected) for video in videos) <= 1e-4
 
 
 def test_a_placement_that_only_just_fits_comes_before_vae_tiling(saved):
