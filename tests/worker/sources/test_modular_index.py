@@ -207,6 +207,15 @@ def test_only_the_components_of_the_offered_workflows_are_downloaded(hub, folder
     assert len(questions) == 1 and "controlnet" not in folders_of(inspect_pipeline(files, model))
 
 
+def test_a_field_that_lets_a_pipeline_be_served_counts_before_its_download(hub, folder, saved):
+    files = contents(saved("modular-pan2"))
+    index = json.loads(files[MODULAR_INDEX]) | {"enable_safety_checker": True}
+    hub.publish(files | {MODULAR_INDEX: json.dumps(index).encode()})
+    with pytest.raises(Failure, match="disableSafetyChecker"):
+        fetched(folder, uri=f"hf://{REPO}")
+    assert "transformer" in folders_of(inspected(folder, uri=f"hf://{REPO}", disableSafetyChecker=True))
+
+
 def test_a_repository_that_no_offered_workflow_needs_is_never_asked_for(hub, folder, saved):
     qwen = shutil.copytree(saved("modular-qwen-image"), folder.with_name("qwen"))
     shutil.rmtree(qwen / "controlnet", ignore_errors=True)

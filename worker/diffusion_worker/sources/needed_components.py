@@ -21,11 +21,13 @@ from diffusion_worker.sources import cache_ledger
 
 _PROGRAM = "diffusion_worker.pipelines.list_components"
 _NOTES = Path(cache_ledger.FOLDER, "components")
+# Any other field of the model may affect the answer.
+_SOURCES = {"uri", "config_uri", "components", "loras", "lora_folder"}
 
 
 def find(index: Mapping[str, Any], model: Model, cache: Path) -> frozenset[str]:
     """`index` is in the form of model_index.json. Raises the Failure of a pipeline that cannot be served."""
-    fields = model.model_dump(mode="json", include={"pipeline_class", "workflows"}, exclude_defaults=True)
+    fields = model.model_dump(mode="json", exclude=_SOURCES, exclude_defaults=True)
     replaced = sorted(name for name, override in model.components.items() if override.uri)
     question = json.dumps({"index": index, "model": fields, "replaced": replaced}, sort_keys=True)
     note = cache / _NOTES / hashlib.sha256((software_digest() + question).encode()).hexdigest()
