@@ -1,9 +1,13 @@
-"""The HTTP form that asks for what diffusers' arguments do."""
+"""The HTTP form that asks for what diffusers' arguments do, and the pixels of its reply."""
 
+import base64
+import io
+
+import numpy as np
 from PIL import Image
 
 from diffusion_worker.requests.schemas import GenerationBody
-from tests.worker.in_process import movie, png
+from tests.worker.in_process import described, movie, png
 
 _FIELDS = {*GenerationBody.model_fields, "num_frames", "fps"}
 
@@ -30,6 +34,19 @@ def form_for(family, workflow, **changes):
         else:
             (files if isinstance(_first(value), bytes) else fields)[name] = value
     return files, fields | {"extra_params": extra}
+
+
+def output(worker, family, workflow, **changes):
+    """The pixels of a reply. Those of a video are taken before its lossy codec."""
+    files, fields = form_for(family, workflow, **changes)
+    reply = worker.post(files, **fields)
+    assert reply.status_code == 200, (workflow, reply.text)
+    if reply.headers["Content-Type"] == "video/mp4":
+        frames = getattr(worker.made, "frames", worker.made)
+        assert described(reply.content)[:3] == frames.shape[2::-1], workflow
+        return frames.astype(int)
+    pictures = [Image.open(io.BytesIO(base64.b64decode(each["b64_json"]))) for each in reply.json()["data"]]
+    return np.stack(pictures).astype(int)
 
 
 def _first(value):

@@ -59,8 +59,8 @@ class Served:
 
 
 @contextmanager
-def served(folder, offload=BOTH, **fields):
-    with started(folder, offload=offload, **fields) as rank_worker:
+def served(folder, offload=BOTH, platform=None, **fields):
+    with started(folder, platform=platform, offload=offload, **fields) as rank_worker:
         yield Served(folder, rank_worker, fields)
 
 

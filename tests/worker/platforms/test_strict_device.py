@@ -19,6 +19,7 @@ What the strict device cannot run:
 
 import asyncio
 import pickle
+import re
 import tempfile
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from contextlib import suppress
@@ -33,7 +34,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from diffusion_api.reasons import Failure
 from diffusion_worker.hooks import wrap
 from diffusion_worker.requests.params import LoraChoice, RequestParams
-from tests import zoo
+from tests import modular_zoo, zoo
+from tests.support import levels_apart
 from tests.worker.acceleration.caches import CACHES, cache
 from tests.worker.harness import BOTH, PHOTO, TOLERANCE, arguments_of, difference, load_plain, plain, started
 from tests.worker.pod import FORKS, pod
@@ -101,6 +103,19 @@ def test_a_streamed_family_waits_only_where_plain_diffusers_does(family, saved, 
     assert outcome.report.fallback_reasons == []
     assert [sync for sync in outcome.steady if sync.ours] == []
     assert outcome.steady == strict(runs.syncs_of_plain_diffusers, folder, arguments)
+
+
+# Qwen-Image's editors scale any image up, and this device's attention would need gigabytes for that.
+# Wan-Animate-2 needs flex attention, and Helios a generator on the device.
+BEYOND_STRICT = "image-(edit|layered)|animate|helios"
+
+
+@pytest.mark.parametrize("name", [n for n in modular_zoo.FAMILIES if not re.search(BEYOND_STRICT, n)])
+@pytest.mark.sample("modular-anima")
+def test_a_modular_family_keeps_its_tensors_on_the_device(name, saved, strict):
+    theirs, workflows = load_plain(saved(name)), modular_zoo.FAMILIES[name].workflows
+    for workflow, pixels in strict(runs.every_workflow, saved(name), name).items():
+        assert levels_apart(pixels, plain(theirs, workflows[workflow])) <= 1, workflow
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)

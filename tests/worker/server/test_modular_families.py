@@ -1,33 +1,17 @@
 """Every modular family streams its weights, and gives plain diffusers' output over HTTP."""
 
-import base64
-import io
-
 import numpy as np
 import pytest
-from PIL import Image
+import torch
 
 from tests.modular_zoo import FAMILIES, load_plain, plain
-from tests.modular_zoo.forms import form_for
+from tests.modular_zoo.forms import output
 from tests.support import levels_apart
-from tests.worker.in_process import described, served
+from tests.worker.in_process import served
 from tests.worker.strategies import STRATEGIES
 
 pytestmark = pytest.mark.slow
 RING_SLOTS = 3
-
-
-def output(worker, family, workflow, **changes):
-    """The pixels of a reply. Those of a video are taken before its lossy codec."""
-    files, fields = form_for(family, workflow, **changes)
-    reply = worker.post(files, **fields)
-    assert reply.status_code == 200, (workflow, reply.text)
-    if reply.headers["Content-Type"] == "video/mp4":
-        frames = getattr(worker.made, "frames", worker.made)
-        assert described(reply.content)[:3] == frames.shape[2::-1], workflow
-        return frames.astype(int)
-    pictures = [Image.open(io.BytesIO(base64.b64decode(each["b64_json"]))) for each in reply.json()["data"]]
-    return np.stack(pictures).astype(int)
 
 
 def check(worker, pipeline, family, workflow, **changes):
@@ -92,3 +76,14 @@ def test_other_offload_settings_give_the_plain_output(name, strategy, saved):
     with served(saved(name), **{"offload": None} | fields) as worker:
         check(worker, load_plain(saved(name)), family, next(iter(family.workflows)))
         assert (worker.report().backend, worker.fallbacks) == (backend, [])
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", FAMILIES)
+def test_bfloat16_beside_a_float32_vae_gives_nearly_the_plain_output(name, saved):
+    """Many blocks hand a tensor to a component without casting it, so plain diffusers needs one dtype."""
+    family, pipeline = FAMILIES[name], load_plain(saved(name), dtype=torch.bfloat16)
+    with served(saved(name), model={"dtype": "bfloat16"}) as worker:
+        for workflow, arguments in family.workflows.items():
+            ours, theirs = output(worker, family, workflow), plain(pipeline, arguments)
+            assert np.corrcoef(ours.ravel(), theirs.ravel())[0, 1] > 0.9, workflow

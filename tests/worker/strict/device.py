@@ -166,6 +166,8 @@ def _run(operator, *args, **kwargs):
 
     host_args = [to_host(value, position) for position, value in enumerate(args)]
     host_kwargs = {key: to_host(value) for key, value in kwargs.items()}
+    if name == "remainder":  # Its overload for two tensors takes no Python number, which C++ may pass it.
+        operator = operator.overloadpacket
     return to_device(operator(*host_args, **host_kwargs))
 
 

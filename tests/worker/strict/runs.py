@@ -15,8 +15,10 @@ from diffusion_worker.hooks import wrap
 from diffusion_worker.platforms import registry
 from diffusion_worker.rank.runner import PipelineRunner
 from diffusion_worker.weights.component import role_of
-from tests import zoo
+from tests import modular_zoo, zoo
+from tests.modular_zoo import forms
 from tests.worker.harness import load_plain, plain, started
+from tests.worker.in_process import served
 from tests.worker.strict import device, driver, syncs
 
 
@@ -56,6 +58,15 @@ def syncs_of_plain_diffusers(folder, arguments):
     with steady_steps([m for name, m in models if role_of(name, type(m).__name__) == "dit"]) as steady:
         plain(pipeline, arguments)
     return steady
+
+
+def every_workflow(folder, name):
+    """The pixels of each workflow of a modular family, streamed and asked for over HTTP."""
+    device.memory.limit(None)
+    family = modular_zoo.FAMILIES[name]
+    with served(folder, platform=driver.Strict()) as worker:
+        assert worker.fallbacks == []
+        return {workflow: forms.output(worker, family, workflow) for workflow in family.workflows}
 
 
 def switch(folders, params, **fields):
