@@ -177,7 +177,7 @@ def test_a_repeated_prompt_runs_no_encoder(family, saved):
 def test_the_prompt_cache_is_bounded_and_keeps_adapters_apart(monkeypatch):
     monkeypatch.setattr(prompt_cache, "MAX_BYTES", 12_000)
     kept, calls = prompt_cache.PromptCache(prompt_cache.Embeddings(), []), []
-    encode = kept.around(object, lambda text: (calls.append(text), torch.zeros(1000))[1])
+    encode = kept.around(object, {}, lambda text: (calls.append(text), torch.zeros(1000))[1])
     for text in "abacab":
         assert not encode(text).add_(1).gt(1).any()
     kept.context = ("adapter", 1.0)

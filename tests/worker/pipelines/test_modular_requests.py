@@ -12,7 +12,8 @@ from diffusion_api.reasons import Failure
 from diffusion_worker.pipelines.modular import guiders
 from diffusion_worker.request_error import RequestError
 from tests import zoo
-from tests.modular_zoo import load_plain, plain
+from tests.modular_zoo import FAMILIES, load_plain, plain
+from tests.modular_zoo.forms import form_for
 from tests.support import levels_apart
 from tests.worker.harness import PHOTO, params_of, started
 from tests.worker.in_process import png, served
@@ -244,3 +245,16 @@ def test_a_request_may_skip_an_upsampler_that_always_runs(worker):
 def test_an_upsampler_that_is_cut_short_is_the_requests_fault(worker):
     assert worker("p-h3-image").fallbacks == []
     assert refused_field(worker("p-h3-image"), extra_params={"max_new_tokens": 1}) == "prompt"
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=() if name == "modular-echo" else pytest.mark.exhaustive) for name in FAMILIES],
+)
+def test_a_cached_prompt_gives_the_same_output(name, saved):
+    """Echo's encoding changes its tokenizer's padding_side, which a later block reads."""
+    family = FAMILIES[name]
+    files, fields = form_for(family, next(iter(family.workflows)))
+    with served(saved(name), cache={"promptEmbeddings": True}) as cached:
+        first, second = (cached.result(files, **fields) for _ in range(2))
+    assert np.array_equal(getattr(first, "frames", first), getattr(second, "frames", second))

@@ -73,7 +73,8 @@ class _CachedStep(block_tree.WrappedStep):
         inputs = {name: state.values[name] for name in self.__wrapped__.input_names if name in state.values}
         parts = pipeline.components.items()
         passes = [part.num_conditions for name, part in parts if "guider" in name and part is not None]
-        values, groups = self._prompts.around(type(self.__wrapped__), encode)(inputs, passes)
+        cached = self._prompts.around(type(self.__wrapped__), pipeline.components, encode)
+        values, groups = cached(inputs, passes)
         state.values.update(values)
         for group, names in groups.items():
             state.kwargs_mapping.setdefault(group, []).extend(names)

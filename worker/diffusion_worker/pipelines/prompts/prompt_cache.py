@@ -1,7 +1,7 @@
 """Keeps the embeddings of recent prompts on the host, so that a repeat runs no text encoder."""
 
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -82,20 +82,40 @@ class PromptCache:
         self.embeddings, self._cuts = embeddings, cuts
         self.context: Hashable = None
 
-    def around(self, pipeline_class: type, encode: Method) -> Method:
+    def around(self, owner: type, components: Mapping[str, Any], encode: Method) -> Method:
+        """`owner` is the class that `encode` belongs to.
+
+        Encoding may change a tokenizer's settings, which later code reads: LTX-2's connectors ask for its
+        `padding_side`. So a hit leaves the tokenizers as the encoding did.
+        """
+
         def cached(*args: Any, **kwargs: Any) -> Any:
             if not all(isinstance(leaf, _PLAIN) for leaf in tree_leaves((args, kwargs))):
                 return encode(*args, **kwargs)  # An argument such as an image cannot be part of a key.
-            key = (pipeline_class, self.context, text := repr((args, sorted(kwargs.items()))))
+            key = (owner, self.context, text := repr((args, sorted(kwargs.items()))))
             if entry := self.embeddings.get(key):
                 self._cuts += entry.cuts
-                return tree_map_only(_HostCopy, lambda h: h.values.to(h.device, copy=True), entry.output)
-            earlier = len(self._cuts)
+                output, changed = entry.output
+                for (name, setting), value in changed:
+                    vars(components[name])[setting] = value
+                return tree_map_only(_HostCopy, lambda h: h.values.to(h.device, copy=True), output)
+            earlier, settings = len(self._cuts), _tokenizer_settings(components)
             output = encode(*args, **kwargs)
+            changed = list(_tokenizer_settings(components).items() - settings.items())
             cuts = self._cuts[earlier:]
             size = sum(leaf.nbytes for leaf in tree_leaves(output) if isinstance(leaf, torch.Tensor))
             characters = len(text) + sum(len(cut.text) for cut in cuts)
-            self.embeddings.keep(key, output, size + 4 * characters + _ENTRY_BYTES, cuts)
+            self.embeddings.keep(key, (output, changed), size + 4 * characters + _ENTRY_BYTES, cuts)
             return output
 
         return cached
+
+
+def _tokenizer_settings(components: Mapping[str, Any]) -> dict[tuple[str, str], Any]:
+    tokenizers = {name: part for name, part in components.items() if "tokenizer" in name}
+    return {
+        (name, setting): value
+        for name, part in tokenizers.items()
+        for setting, value in getattr(part, "__dict__", {}).items()
+        if isinstance(value, _PLAIN)
+    }

@@ -19,7 +19,7 @@ def wrap_encoding(pipeline: Any, cuts: list[Cut], prompts: PromptCache | None, u
     if method := chunked_method(pipeline):
         wrap(pipeline, method, partial(long_prompts.in_chunks, pipeline, cuts), undo)
     if prompts and hasattr(pipeline, "encode_prompt"):
-        wrap(pipeline, "encode_prompt", partial(prompts.around, type(pipeline)), undo)
+        wrap(pipeline, "encode_prompt", partial(prompts.around, type(pipeline), pipeline.components), undo)
 
 
 def chunked_method(pipeline: Any) -> str | None:
