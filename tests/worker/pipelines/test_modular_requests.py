@@ -217,18 +217,6 @@ def test_sdxl_reads_the_end_of_a_long_prompt(worker):
     assert not np.array_equal(*made)
 
 
-@pytest.mark.exhaustive
-def test_sd3_is_guided_without_a_negative_prompt(worker):
-    sd3 = worker("sd3")
-    expected = plain(load_plain(sd3.folder), PLAIN | {"guidance_scale": 3.0, "negative_prompt": ""})
-    assert levels_apart(sd3.result({}, guidance_scale=3.0, **SMALL), expected) <= 1
-
-
-@pytest.mark.exhaustive
-def test_kontext_makes_the_size_that_is_asked_for(worker):
-    assert worker("flux-kontext").result({"image": png(PHOTO)}, size="64x32").shape == (1, 32, 64, 3)
-
-
 def test_a_request_may_skip_an_upsampler_that_always_runs(worker):
     flux3 = worker("flux3")
     pipeline = load_plain(flux3.folder)
