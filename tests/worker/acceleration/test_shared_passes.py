@@ -115,6 +115,18 @@ def test_other_pipelines_share_every_step_after_the_first(family, saved):
         assert (shared % 3, shared > 0, wasted) == (0, True, 0)
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("family", "shared"), [("modular-ltx2", 15), ("modular-qwen-image21", 4)])
+def test_a_guiders_further_passes_are_shared_and_those_that_fill_a_kv_cache_are_not(family, shared, saved):
+    """LTX-2 makes four passes a step. Qwen-Image 2.1 writes to its arguments in the first step."""
+    arguments = guided(family, 6, guidance_scale=3.0)
+    with started(saved(family), offload=BOTH) as rank_worker:
+        assert check_same_bits(rank_worker, arguments) == (shared, 0)
+        assert (
+            difference(generate(rank_worker, arguments), plain(load_plain(saved(family)), arguments)) <= 1e-4
+        )
+
+
 def test_a_request_with_one_pass_guesses_nothing(flux):
     assert check_same_bits(flux, zoo.PICTURE) == (0, 0)
 

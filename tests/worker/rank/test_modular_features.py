@@ -3,6 +3,7 @@
 Ranks, lanes, shared passes and `plan` have modular families in their own tests.
 """
 
+import json
 import shutil
 from contextlib import ExitStack
 from dataclasses import replace
@@ -11,7 +12,7 @@ from functools import partial
 
 import pytest
 import torch
-from diffusers import FirstBlockCacheConfig
+from diffusers import FirstBlockCacheConfig, LayerSkipConfig, SkipLayerGuidance
 
 from benchmarks.pool_rank import PoolRank
 from diffusion_worker.offload.block_discovery import find_blocks
@@ -145,6 +146,33 @@ def test_a_step_cache_that_cannot_work_is_left_out(family, backend, saved, expec
     with started(saved(family), offload=BOTH, cache=cache(backend)) as rank_worker:
         assert {reason for reason, _ in reasons(rank_worker)} == {"CacheUnsupported"}
         assert difference(generate(rank_worker, arguments_of(family)), expected(family)) <= TOLERANCE
+
+
+def with_skip_layer_guidance(folder, tmp_path, **skipped):
+    """A copy of the folder with a guider whose third pass hooks a block, and plain diffusers' pipeline."""
+    layers = LayerSkipConfig([1], "transformer_blocks", **skipped)
+    guider, theirs = SkipLayerGuidance(3.0, 2.0, 0.3, 0.9, skip_layer_config=layers), load_plain(folder)
+    theirs.update_components(guider=guider)
+    guider.save_pretrained((folder := shutil.copytree(folder, tmp_path / "model")) / "guider")
+    index = json.loads((path := folder / "modular_model_index.json").read_text())
+    path.write_text(json.dumps(index | {"guider": ["diffusers", "SkipLayerGuidance"]}))
+    return folder, theirs
+
+
+@pytest.mark.parametrize("feature", ["step cache", "compile"])
+@pytest.mark.sample("step cache")
+def test_a_guider_that_hooks_blocks_gives_diffusers_video(feature, saved, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
+    family, compiles = "modular-ltx-video", feature == "compile"
+    folder, theirs = with_skip_layer_guidance(saved(family), tmp_path, skip_attention=not compiles)
+    arguments = arguments_of(family) | {"num_inference_steps": 8}
+    fields = {"compile": True} if compiles else {"cache": cache("first_block")}
+    with started(folder, offload=BOTH, **fields) as rank_worker:
+        ours = generate(rank_worker, arguments)
+        assert reasons(rank_worker) == ([] if compiles else [("CacheUnsupported", None)])
+    torch.compiler.reset()
+    assert difference(ours, plain(theirs, arguments)) <= TOLERANCE
+    assert difference(ours, plain(load_plain(saved(family)), arguments)) > 10 * TOLERANCE
 
 
 def _changed(dit):

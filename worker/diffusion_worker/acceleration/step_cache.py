@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from diffusers.guiders import BaseGuidance
 from torch import nn
 
 from diffusion_api.reasons import Failure, Reason, describe
@@ -136,6 +137,12 @@ class StepCache:
     def attach(self, pipeline: Any, step_number: Callable[[], int]) -> None:
         """`step_number` counts a request's steps from 0."""
         self._pipeline, self._step_number = pipeline, step_number
+        for guider in filter(_hooks_blocks, pipeline.components.values()):
+            message = (
+                f"{self._cache.backend} cannot work with {type(guider).__name__}, which changes the DiT's "
+                "blocks between passes."
+            )
+            raise CacheUnsupported(Reason.CACHE_UNSUPPORTED, message)
         for name, dit in self._dits.items():
             with _as_unsupported(self._cache, name, dit):
                 self._backends[name].install_over_offload()
@@ -218,6 +225,14 @@ class StepCache:
             return output
 
         return call
+
+
+def _hooks_blocks(component: Any) -> bool:
+    """Whether it is a guider that skips or perturbs blocks for one of its passes."""
+    return (
+        isinstance(component, BaseGuidance)
+        and type(component).prepare_models is not BaseGuidance.prepare_models
+    )
 
 
 def _cloned(values: Any) -> Any:
