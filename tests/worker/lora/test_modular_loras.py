@@ -89,7 +89,7 @@ def h3(saved, tmp_path_factory):
 
 
 @pytest.mark.parametrize("trainer", H3_FILES)
-@pytest.mark.sample("diffsynth", "lightx2v", "musubi")
+@pytest.mark.sample("diffsynth", "lightx2v")
 def test_each_trainers_lora_for_minimax_h3_gives_diffusers_video(trainer, h3, saved):
     (rank_worker, folder), arguments = h3, arguments_of(H3) | ONE_STEP
     expected = with_theirs(saved(WIDE_H3), folder / f"{trainer}.safetensors", arguments)
@@ -133,7 +133,7 @@ FILES = {
 
 
 @pytest.mark.parametrize("family", FILES)
-@pytest.mark.sample("anima")
+@pytest.mark.exhaustive
 def test_another_familys_lora_gives_diffusers_image(family, saved, tmp_path):
     folder, arguments = saved(f"modular-{family}"), arguments_of(f"modular-{family}")
     loras = listing({"a": File(FILES[family](load_plain(folder)), {})}, tmp_path)

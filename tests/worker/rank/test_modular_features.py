@@ -80,6 +80,16 @@ def test_auto_keeps_its_measurements_and_lends_resident_blocks(
         assert report.budget.peak_bytes <= report.budget.budget_bytes
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("on_demand", "placement"), [(False, "streamed"), (True, "turns")])
+def test_a_prompt_upsampler_is_offloaded(on_demand, placement, saved, expected):
+    model = {"components": {"prompt_upsampler": {"onDemand": on_demand}}}
+    with started(saved(FLUX3), offload=BOTH, model=model) as rank_worker:
+        assert difference(generate(rank_worker, arguments_of(FLUX3)), expected(FLUX3)) <= TOLERANCE
+        part = component(rank_worker, "prompt_upsampler")
+    assert (part.placement, part.streamed_bytes > 0) == (placement, True)
+
+
 def _wide_anima():
     """Its DiT's blocks are large enough to shrink."""
     parts = modular_zoo.FAMILIES[ANIMA].build()
@@ -129,6 +139,7 @@ def test_blocks_compile(family, saved, expected, monkeypatch):
         torch.compiler.reset()
 
 
+@pytest.mark.exhaustive
 def test_a_step_cache_gives_the_video_of_diffusers_with_the_same_cache(saved):
     family = "modular-ltx-video"  # Its blocks set the cache contexts that plain diffusers needs.
     theirs, arguments = load_plain(saved(family)), arguments_of(family) | {"num_inference_steps": 6}
@@ -140,11 +151,30 @@ def test_a_step_cache_gives_the_video_of_diffusers_with_the_same_cache(saved):
     assert difference(ours, plain(theirs, arguments)) <= TOLERANCE < difference(ours, uncached)
 
 
-@pytest.mark.parametrize(("family", "backend"), [(H3, "first_block"), ("modular-echo", "mag_cache")])
-@pytest.mark.sample(f"{H3}-first_block")
+@pytest.mark.parametrize(
+    ("family", "backend"),
+    [
+        (H3, "first_block"),
+        ("modular-cosmos3", "first_block"),
+        ("modular-echo", "cache_dit"),
+        (FLUX3, "cache_dit"),
+    ],
+)
+@pytest.mark.sample(f"{FLUX3}-cache_dit")
 def test_a_step_cache_that_cannot_work_is_left_out(family, backend, saved, expected):
     with started(saved(family), offload=BOTH, cache=cache(backend)) as rank_worker:
         assert {reason for reason, _ in reasons(rank_worker)} == {"CacheUnsupported"}
+        assert difference(generate(rank_worker, arguments_of(family)), expected(family)) <= TOLERANCE
+
+
+@pytest.mark.parametrize(
+    "family", ["modular-qwen-image", "modular-wan22-vace", "modular-krea2", "modular-helios"]
+)
+@pytest.mark.sample("modular-qwen-image")
+def test_blocks_that_read_the_dits_signature_pass_every_input_under_cache_dit(family, saved, expected):
+    """These requests have fewer steps than cache-dit computes in full."""
+    with started(saved(family), offload=BOTH, cache={"backend": "cache_dit"}) as rank_worker:
+        assert reasons(rank_worker) == []
         assert difference(generate(rank_worker, arguments_of(family)), expected(family)) <= TOLERANCE
 
 
@@ -160,7 +190,7 @@ def with_skip_layer_guidance(folder, tmp_path, **skipped):
 
 
 @pytest.mark.parametrize("feature", ["step cache", "compile"])
-@pytest.mark.sample("step cache")
+@pytest.mark.exhaustive
 def test_a_guider_that_hooks_blocks_gives_diffusers_video(feature, saved, tmp_path, monkeypatch):
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
     family, compiles = "modular-ltx-video", feature == "compile"
@@ -184,7 +214,7 @@ def _changed(dit):
 
 @pytest.mark.parametrize("form", ["folder", "file"])
 @pytest.mark.parametrize("family", [ANIMA, FLUX3, H3, "modular-krea2"])
-@pytest.mark.sample(f"{ANIMA}-folder", f"{H3}-file")
+@pytest.mark.sample(f"{ANIMA}-file")
 def test_a_dit_is_replaced_by_a_folder_or_by_a_file_in_its_original_layout(
     family, form, saved, expected, tmp_path
 ):

@@ -5,8 +5,9 @@ request, and checks after the warm-up that it works.
 """
 
 import copy
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -26,6 +27,7 @@ from diffusion_worker.platforms.errors import is_out_of_memory
 # The largest error that `prove` accepts, relative to the output's norm. Rounding gives 0.02 in bfloat16, and
 # a wrong residual about 1.
 _REPLAY_ERROR = 0.1
+_CACHE_MODULES = ("diffusers.hooks.", "cache_dit.")
 
 
 class CacheUnsupported(Failure):
@@ -60,6 +62,22 @@ def _as_unsupported(cache: Cache, name: str, dit: nn.Module) -> Iterator[None]:
         why = error if type(error) is ValueError else describe(error)
         message = f"{cache.backend} cannot work on {name} ({type(dit).__name__}): {why}."
         raise CacheUnsupported(Reason.CACHE_UNSUPPORTED, message, name) from error
+
+
+@contextmanager
+def _giving_up_on_own_errors() -> Iterator[None]:
+    """End the warm-up if the cache's own code fails. Its further guesses would fail too, up to full size."""
+    try:
+        yield
+    except Exception as error:
+        *_, (innermost, _) = traceback.walk_tb(error.__traceback__)
+        if is_out_of_memory(error) or not innermost.f_globals.get("__name__", "").startswith(_CACHE_MODULES):
+            raise
+        raise failed_warm_up(describe(error)) from error
+
+
+def failed_warm_up(error: str) -> CacheUnsupported:
+    return CacheUnsupported(Reason.CACHE_UNSUPPORTED, f"With the cache, the warm-up failed: {error}")
 
 
 @dataclass
@@ -216,7 +234,8 @@ class StepCache:
             backend.before_call(self._step - self._first_step[name], self.call.branch)
             unproven = self._samples is not None and name not in self._samples
             sample = _cloned((args, kwargs)) if unproven else None
-            output = forward(*args, **kwargs)
+            with _giving_up_on_own_errors() if unproven else nullcontext():
+                output = forward(*args, **kwargs)
             # Keep the sample only after the call has succeeded, since the warm-up may try inputs that raise.
             if sample and self._samples is not None:
                 self._samples[name] = sample

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from functools import update_wrapper
 from typing import Any
 
 import torch
@@ -135,6 +136,7 @@ class CacheDit(Backend):
     def install_under_offload(self) -> None:
         from diffusion_worker.compat import cache_dit_compat
 
+        own_forward = self._dit.forward
         adapter = cache_dit_compat.make_adapter(self._adapter_factory, self._dit)
         shortest = min(len(stack) for stack in adapter.blocks[0])
         self._computed = self._options.compute_blocks or max(1, min(8, shortest // 2))
@@ -143,6 +145,8 @@ class CacheDit(Backend):
                 f"cache.options.computeBlocks is above the {shortest} blocks of one of its lists"
             )
         cache_dit_compat.apply_cache(adapter, self._config(active=False))
+        # Modular blocks pass only the inputs that the signature names, and cache-dit's names none.
+        update_wrapper(self._dit.forward, own_forward)
 
     def begin(self, position: Position, eager: bool) -> None:
         self._eager = eager

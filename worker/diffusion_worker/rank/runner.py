@@ -18,7 +18,7 @@ from diffusion_worker import turns
 from diffusion_worker.acceleration.compilation import CompileError
 from diffusion_worker.acceleration.shared_passes.separate import RunSeparately, Separate
 from diffusion_worker.acceleration.shared_passes.sharing import PassSharing
-from diffusion_worker.acceleration.step_cache import CacheUnsupported, StepCache
+from diffusion_worker.acceleration.step_cache import StepCache, failed_warm_up
 from diffusion_worker.config import WorkerConfig
 from diffusion_worker.hooks import HookOrder, Method, wrap_model
 from diffusion_worker.host.file_watch import FileWatch
@@ -106,9 +106,7 @@ class PipelineRunner:
             config.serving, default_loras(config.model.loras), small_first, run, self._check_device
         )
         if result.error and self.cache:  # A step cache is used only if a warm-up has worked with it.
-            raise CacheUnsupported(
-                Reason.CACHE_UNSUPPORTED, f"With the cache, the warm-up failed: {result.error}"
-            )
+            raise failed_warm_up(result.error)
         if result.error:
             message = f"No guess at a request suited {self.caller.adapter.name}: {result.error[:800]}"
             self.warmup_skipped = Failure(Reason.WARMUP_SKIPPED, message)
