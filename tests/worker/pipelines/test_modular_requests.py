@@ -1,5 +1,7 @@
 """What a request may ask of a modular pipeline, and what becomes of it."""
 
+import json
+import shutil
 from contextlib import ExitStack
 from functools import cache
 
@@ -246,3 +248,49 @@ def test_a_cached_prompt_gives_the_same_output(name, saved):
     with served(saved(name), cache={"promptEmbeddings": True}) as cached:
         first, second = (cached.result(files, **fields) for _ in range(2))
     assert np.array_equal(getattr(first, "frames", first), getattr(second, "frames", second))
+
+
+def with_entry(folder, copy, name, class_name):
+    """A copy of a model, whose index names a component of diffusers that lies beside it."""
+    index = shutil.copytree(folder, copy / "model") / "modular_model_index.json"
+    place = {"type_hint": ["diffusers", class_name], "pretrained_model_name_or_path": ".", "subfolder": name}
+    index.write_text(json.dumps(json.loads(index.read_text()) | {name: ["diffusers", class_name, place]}))
+    return index.parent
+
+
+def test_a_guider_that_the_index_names_is_used_with_the_requests_scale(saved, tmp_path):
+    folder = with_entry(saved("modular-qwen-image"), tmp_path, "guider", "AdaptiveProjectedGuidance")
+    (guider := diffusers.AdaptiveProjectedGuidance(guidance_scale=2.0, eta=0.1)).save_pretrained(
+        folder / "guider"
+    )
+    pipeline = load_plain(saved("modular-qwen-image"))
+    pipeline.update_components(guider=guider)
+    with served(folder) as qwen:
+        assert qwen.card()["tasks"]["generate"]["defaults"]["guidance_scale"] == 2.0
+        assert (
+            levels_apart(
+                qwen.result({}, guidance_scale=6, **SMALL), plain(pipeline, PLAIN | {"guidance_scale": 6})
+            )
+            <= 1
+        )
+
+
+def test_a_scheduler_that_does_not_load_stops_the_start(saved, tmp_path):
+    folder = shutil.copytree(saved("modular-qwen-image"), tmp_path / "model")
+    (folder / "scheduler" / "scheduler_config.json").write_text("{")
+    with pytest.raises(Failure, match="scheduler cannot be loaded"), started(folder):
+        pass
+
+
+@pytest.mark.exhaustive
+def test_cosmos_serves_the_route_of_images_if_that_is_its_only_workflow(worker):
+    cosmos, family = worker("cosmos3", "text2image"), FAMILIES["modular-cosmos3"]
+    files, fields = form_for(family, "text2image")
+    del fields["num_frames"]
+    assert cosmos.card()["output"] == "image"
+    assert (
+        levels_apart(
+            cosmos.result(files, **fields), plain(load_plain(cosmos.folder), family.workflows["text2image"])
+        )
+        <= 1
+    )
