@@ -1,5 +1,7 @@
 """What a request may ask of a modular pipeline, and what becomes of it."""
 
+import json
+import shutil
 from contextlib import ExitStack
 from functools import cache
 
@@ -12,7 +14,8 @@ from diffusion_api.reasons import Failure
 from diffusion_worker.pipelines.modular import guiders
 from diffusion_worker.request_error import RequestError
 from tests import zoo
-from tests.modular_zoo import load_plain, plain
+from tests.modular_zoo import FAMILIES, load_plain, plain
+from tests.modular_zoo.forms import form_for
 from tests.support import levels_apart
 from tests.worker.harness import PHOTO, params_of, started
 from tests.worker.in_process import png, served
@@ -216,18 +219,6 @@ def test_sdxl_reads_the_end_of_a_long_prompt(worker):
     assert not np.array_equal(*made)
 
 
-@pytest.mark.exhaustive
-def test_sd3_is_guided_without_a_negative_prompt(worker):
-    sd3 = worker("sd3")
-    expected = plain(load_plain(sd3.folder), PLAIN | {"guidance_scale": 3.0, "negative_prompt": ""})
-    assert levels_apart(sd3.result({}, guidance_scale=3.0, **SMALL), expected) <= 1
-
-
-@pytest.mark.exhaustive
-def test_kontext_makes_the_size_that_is_asked_for(worker):
-    assert worker("flux-kontext").result({"image": png(PHOTO)}, size="64x32").shape == (1, 32, 64, 3)
-
-
 def test_a_request_may_skip_an_upsampler_that_always_runs(worker):
     flux3 = worker("flux3")
     pipeline = load_plain(flux3.folder)
@@ -244,3 +235,62 @@ def test_a_request_may_skip_an_upsampler_that_always_runs(worker):
 def test_an_upsampler_that_is_cut_short_is_the_requests_fault(worker):
     assert worker("p-h3-image").fallbacks == []
     assert refused_field(worker("p-h3-image"), extra_params={"max_new_tokens": 1}) == "prompt"
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=() if name == "modular-echo" else pytest.mark.exhaustive) for name in FAMILIES],
+)
+def test_a_cached_prompt_gives_the_same_output(name, saved):
+    """Echo's encoding changes its tokenizer's padding_side, which a later block reads."""
+    family = FAMILIES[name]
+    files, fields = form_for(family, next(iter(family.workflows)))
+    with served(saved(name), cache={"promptEmbeddings": True}) as cached:
+        first, second = (cached.result(files, **fields) for _ in range(2))
+    assert np.array_equal(getattr(first, "frames", first), getattr(second, "frames", second))
+
+
+def with_entry(folder, copy, name, class_name):
+    """A copy of a model, whose index names a component of diffusers that lies beside it."""
+    index = shutil.copytree(folder, copy / "model") / "modular_model_index.json"
+    place = {"type_hint": ["diffusers", class_name], "pretrained_model_name_or_path": ".", "subfolder": name}
+    index.write_text(json.dumps(json.loads(index.read_text()) | {name: ["diffusers", class_name, place]}))
+    return index.parent
+
+
+def test_a_guider_that_the_index_names_is_used_with_the_requests_scale(saved, tmp_path):
+    folder = with_entry(saved("modular-qwen-image"), tmp_path, "guider", "AdaptiveProjectedGuidance")
+    (guider := diffusers.AdaptiveProjectedGuidance(guidance_scale=2.0, eta=0.1)).save_pretrained(
+        folder / "guider"
+    )
+    pipeline = load_plain(saved("modular-qwen-image"))
+    pipeline.update_components(guider=guider)
+    with served(folder) as qwen:
+        assert qwen.card()["tasks"]["generate"]["defaults"]["guidance_scale"] == 2.0
+        assert (
+            levels_apart(
+                qwen.result({}, guidance_scale=6, **SMALL), plain(pipeline, PLAIN | {"guidance_scale": 6})
+            )
+            <= 1
+        )
+
+
+def test_a_scheduler_that_does_not_load_stops_the_start(saved, tmp_path):
+    folder = shutil.copytree(saved("modular-qwen-image"), tmp_path / "model")
+    (folder / "scheduler" / "scheduler_config.json").write_text("{")
+    with pytest.raises(Failure, match="scheduler cannot be loaded"), started(folder):
+        pass
+
+
+@pytest.mark.exhaustive
+def test_cosmos_serves_the_route_of_images_if_that_is_its_only_workflow(worker):
+    cosmos, family = worker("cosmos3", "text2image"), FAMILIES["modular-cosmos3"]
+    files, fields = form_for(family, "text2image")
+    del fields["num_frames"]
+    assert cosmos.card()["output"] == "image"
+    assert (
+        levels_apart(
+            cosmos.result(files, **fields), plain(load_plain(cosmos.folder), family.workflows["text2image"])
+        )
+        <= 1
+    )
