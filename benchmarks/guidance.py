@@ -220,7 +220,7 @@ def _modular_request(
     contender: _Contender, platform: Platform, steps: int, side: int, latents: Any, prompts: list[Any]
 ) -> tuple[torch.Tensor, list[float]]:
     """Run the denoising blocks of QwenImageModularPipeline, whose guider makes two passes a step."""
-    pipeline: Any = QwenImageCoreDenoiseStep().init_pipeline()  # type: ignore[no-untyped-call]
+    pipeline: Any = QwenImageCoreDenoiseStep().init_pipeline()
     scheduler: Any = FlowMatchEulerDiscreteScheduler()
     pipeline.update_components(transformer=contender.dit, scheduler=scheduler)
     pipeline.set_progress_bar_config(disable=True)

@@ -7,8 +7,22 @@ import torch
 from safetensors.torch import save_file
 
 from diffusion_api.reasons import Failure
-from tests import modular_zoo, original_dits
-from tests.worker.harness import BOTH, arguments_of, difference, generate, load_plain, plain, reasons, started
+from diffusion_worker.lora.reader import LoraReader
+from diffusion_worker.pipelines.pipeline_info import inspect_pipeline
+from diffusion_worker.requests.params import LoraFile
+from diffusion_worker.sources.model_files import ModelFiles
+from tests import modular_zoo, original_dits, zoo
+from tests.worker.harness import (
+    BOTH,
+    arguments_of,
+    difference,
+    generate,
+    load_plain,
+    plain,
+    reasons,
+    spec_for,
+    started,
+)
 from tests.worker.lora.plans import plan_of
 from tests.worker.lora_reference import File, listing
 from tests.worker.rank.concurrency import request
@@ -112,6 +126,26 @@ def test_a_lora_for_a_dit_that_is_not_loaded_does_not_land_on_its_twin(h3, saved
         started(saved(WIDE_H3), model=model | {"workflows": ["t2va"]}),
     ):
         pass
+
+
+@pytest.mark.parametrize(
+    "prefixes", [[""], ["transformer_ref."], ["transformer.", "transformer_ref."]], ids=str
+)
+@pytest.mark.sample(every=2)
+def test_a_lone_reference_dit_takes_its_own_keys_and_those_that_name_no_dit(prefixes, saved, tmp_path):
+    layer, tensors = {"proj_in.weight": torch.empty(zoo.WIDTH, 16)}, {}
+    for number, prefix in enumerate(prefixes):
+        tensors |= {key: torch.full_like(factor, number) for key, factor in factors(layer, prefix).items()}
+    tensors |= factors({"proj_out.weight": torch.empty(16, zoo.WIDTH)}, prefixes[-1])
+    save_file(tensors, path := tmp_path / "a.safetensors")
+    model = spec_for(saved(H3), model={"workflows": ["ref2va"]}).model
+    contents = LoraReader(inspect_pipeline(ModelFiles(saved(H3)), model)).read(LoraFile("a", path))
+    found = {update.place.module: update for update in contents.updates}
+    assert {update.place.component for update in contents.updates} == {"transformer_ref"}
+    assert (found["proj_in"].change.up.max(), len(contents.skipped)) == (
+        len(prefixes) - 1,
+        2 * len(prefixes) - 2,
+    )
 
 
 def _anima(pipeline):

@@ -15,8 +15,10 @@ import torch
 from diffusers import FirstBlockCacheConfig, LayerSkipConfig, SkipLayerGuidance
 
 from benchmarks.pool_rank import PoolRank
+from diffusion_api.spec import Serving
 from diffusion_worker.offload.block_discovery import find_blocks
 from diffusion_worker.platforms.emulated import Emulated
+from diffusion_worker.rank.fitting.largest_request import run_largest_request
 from diffusion_worker.rank.request_room import Loan, RequestRoom
 from tests import modular_zoo, original_dits, single_files
 from tests.support import levels_apart
@@ -88,6 +90,17 @@ def test_a_prompt_upsampler_is_offloaded(on_demand, placement, saved, expected):
         assert difference(generate(rank_worker, arguments_of(FLUX3)), expected(FLUX3)) <= TOLERANCE
         part = component(rank_worker, "prompt_upsampler")
     assert (part.placement, part.streamed_bytes > 0) == (placement, True)
+
+
+@pytest.mark.exhaustive
+def test_a_trial_does_not_wait_for_the_dit_of_another_workflow(saved):
+    with started(saved(H3), offload=BOTH) as rank_worker:
+        runner, calls = rank_worker.runner, []
+        runner.on_step = lambda: calls.append(None)
+        serving = Serving.model_validate(TINY)
+        run_largest_request(runner, rank_worker.capabilities, serving, frozenset({"max_frames"}))
+        assert len(runner.dits) == 2
+        assert 0 < len(calls) <= 2 * len(rank_worker.capabilities.tasks)
 
 
 def _wide_anima():

@@ -74,19 +74,18 @@ class Components:
 
     def _for_loaded_dits(self, found: dict[str, Address]) -> dict[str, Address]:
         """Keys for a DiT that is not loaded must not land on its twin."""
-        named = {at.prefix for at in found.values() if at.in_dit}
-        if all(at.components == [_REFERENCE_DIT] for at in found.values()) and found:
-            if _REFERENCE_DIT not in self._dits:
-                raise BadLora(
-                    f"it is for {_REFERENCE_DIT}, which is not loaded. Offer a workflow that uses it in "
-                    "model.workflows"
-                )
-        elif _REFERENCE_DIT in named and self._dits == [_REFERENCE_DIT]:
-            return {
-                name: at._replace(components=[]) if at.in_dit and at.prefix != _REFERENCE_DIT else at
-                for name, at in found.items()
-            }
-        return found
+        aims = {component for at in found.values() for component in at.components}
+        if aims == {_REFERENCE_DIT} and _REFERENCE_DIT not in self._dits:
+            raise BadLora(
+                f"it is for {_REFERENCE_DIT}, which is not loaded. Offer a workflow that uses it in "
+                "model.workflows"
+            )
+        if self._dits != [_REFERENCE_DIT] or all(at.prefix != _REFERENCE_DIT for at in found.values()):
+            return found
+        return {
+            name: at._replace(components=[]) if at.in_dit and at.prefix != _REFERENCE_DIT else at
+            for name, at in found.items()
+        }
 
     def _address(self, name: str) -> Address:
         wrappers = _WRAPPERS.match(flat(name))

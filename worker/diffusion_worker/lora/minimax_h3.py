@@ -28,7 +28,7 @@ def with_stacked_qkv(layers: Sequence[Layer], info: PipelineInfo) -> Sequence[La
     def stacked(tensor: torch.Tensor) -> torch.Tensor:
         if tensor.shape[:1] != (3 * heads * width,):  # Matching refuses it, and gives both sizes.
             return tensor
-        return tensor.unflatten(0, (heads, 3, width)).transpose(0, 1).flatten(0, 2)
+        return torch.unflatten(tensor, 0, (heads, 3, width)).transpose(0, 1).flatten(0, 2)
 
     return [
         replace(layer, tensors={p: stacked(t) if p in _BY_ROW else t for p, t in layer.tensors.items()})
