@@ -27,12 +27,12 @@ def slow_dtype_fallbacks(components: Sequence[Component], platform: Platform) ->
 
 
 def bridge_dtypes(models: Mapping[str, Any], components: Sequence[Component], undo: ExitStack) -> None:
-    """Many pipelines assume one dtype throughout. If there are several, cast each DiT's and VAE's inputs."""
+    """Many pipelines assume one dtype throughout. If there are several, cast what passes between them."""
     if len({component.dtype for component in components}) == 1:
         return
     for component in components:
         model = models[component.name]
-        if component.role == "dit" or component.name == CONTROLNET:
+        if component.role == "dit" or component.name in (CONTROLNET, "vocoder"):
             wrap_model(
                 model, "forward", HookOrder.CAST_INPUTS, partial(_cast_dit_inputs, component.dtype), undo
             )
