@@ -100,8 +100,8 @@ spec:
                     maxItems: 64
                     type: array
                   disableSafetyChecker:
-                    description: 'Serve PAN2 or a modular Cosmos 3 without its safety checker, which needs a package
-                      that the worker''s image lacks. Check that the model''s licence allows it. Default: false.'
+                    description: 'Serve PAN2 or Cosmos 3 without its safety checker, which needs a package that
+                      the worker''s image lacks. Check that the model''s licence allows it. Default: false.'
                     type: boolean
                   scheduler:
                     properties:

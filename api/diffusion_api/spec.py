@@ -145,7 +145,7 @@ class Model(Section):
     )
     disable_safety_checker: bool = Field(
         False,
-        description="Serve PAN2 or a modular Cosmos 3 without its safety checker, which needs a package that "
+        description="Serve PAN2 or Cosmos 3 without its safety checker, which needs a package that "
         "the worker's image lacks. Check that the model's licence allows it.",
     )
     scheduler: Scheduler | None = Field(None, description="Another scheduler, or other settings for it.")

@@ -225,6 +225,9 @@ EDIT = PICTURE | {"image": parts.photo()}
 INPAINT = EDIT | {"mask_image": parts.mask(), "output_type": "pil"}  # Qwen-Image inpaints to no other type.
 _TEXT = {"text2image": PICTURE}
 _REDRAW = _TEXT | {"image2image": EDIT}
+_SD3 = {
+    name: each | {"negative_prompt": ""} for name, each in _REDRAW.items()
+}  # Or diffusers would not guide.
 _REPAINT = _REDRAW | {"inpainting": INPAINT}
 _REFER = _TEXT | {"image_conditioned": PICTURE | {"image": parts.photo(size=(64, 64))}}
 _SDXL = {name: arguments | {"num_inference_steps": 7} for name, arguments in _REPAINT.items()}
@@ -271,7 +274,7 @@ _ROWS = {
         sdxl_controlnet_union,
         _controlled(_SDXL, "controlnet_union_", control_mode=1),
     ),
-    "sd3": Family("Stable Diffusion 3", "StableDiffusion3ModularPipeline", sd3, _REDRAW),
+    "sd3": Family("Stable Diffusion 3", "StableDiffusion3ModularPipeline", sd3, _SD3),
     "qwen-image": Family("Qwen-Image", "QwenImageModularPipeline", qwen_image, _REPAINT, everyday=True),
     "qwen-image-controlnet": Family(
         "Qwen-Image with a ControlNet",

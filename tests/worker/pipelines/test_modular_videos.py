@@ -5,11 +5,13 @@ import sys
 from dataclasses import replace
 from types import ModuleType
 
+import diffusers
 import numpy as np
 import pytest
 
 from diffusion_api.reasons import Failure
 from tests.modular_zoo import FAMILIES, load_plain, plain, videos
+from tests.modular_zoo.forms import output
 from tests.support import levels_apart
 from tests.worker.in_process import described, movie, noise, png, served
 from tests.zoo import PROMPT
@@ -25,6 +27,12 @@ def with_checker(name):
     """The family with its setting as it is published."""
     family = FAMILIES[name]
     return replace(family, build=lambda: family.build() | {"enable_safety_checker": True})
+
+
+def standard_cosmos():
+    pipeline = diffusers.Cosmos3OmniPipeline(**videos.cosmos3())
+    pipeline.register_to_config(enable_safety_checker=True)
+    return pipeline
 
 
 CHECKED = {"pan2": with_checker("modular-pan2"), "cosmos": with_checker("modular-cosmos3-distilled")}
@@ -50,6 +58,13 @@ class Checker:
         return frames
 
 
+def install_checker(name, class_path, monkeypatch):
+    monkeypatch.setattr(class_path, Checker)
+    package = ModuleType(f"{name}_guardrail")
+    package.__spec__ = importlib.machinery.ModuleSpec(package.__name__, None)
+    monkeypatch.setitem(sys.modules, package.__name__, package)
+
+
 @pytest.mark.parametrize("name", CHECKED)
 def test_a_pipeline_whose_safety_checker_is_missing_is_refused(name, saved):
     advice = f"{name}_guardrail.*model.disableSafetyChecker: true"
@@ -61,6 +76,24 @@ def test_the_spec_can_switch_a_safety_checker_off(saved, caplog):
     with served(saved(CHECKED["pan2"]), model={"disableSafetyChecker": True}) as worker:
         assert worker.result({}, **SHORT).shape == (5, 32, 32, 3)
     assert "runs without its safety checker" in caplog.text
+
+
+def test_the_standard_cosmos_has_the_same_choice(saved):
+    folder = saved(standard_cosmos)
+    with pytest.raises(Failure, match=r"cosmos_guardrail.*model.disableSafetyChecker: true"), served(folder):
+        pass
+    with served(folder, model={"disableSafetyChecker": True}) as worker:
+        assert worker.result({}, **SHORT).shape == (5, 32, 32, 3)
+
+
+@pytest.mark.exhaustive
+def test_no_request_skips_the_checker_of_the_standard_cosmos(saved, monkeypatch):
+    install_checker(
+        "cosmos", "diffusers.pipelines.cosmos.pipeline_cosmos3_omni.CosmosSafetyChecker", monkeypatch
+    )
+    with served(saved(standard_cosmos)) as worker:
+        assert "unsafe" in worker.refusal({}, prompt="a forbidden boat", **SHORT)
+        assert "cannot be set" in worker.refusal({}, extra_params={"enable_safety_check": False}, **SHORT)
 
 
 @pytest.mark.parametrize("family", ["modular-wan21", "wan21"])
@@ -80,15 +113,39 @@ def test_a_pipeline_without_such_a_checker_refuses_the_field(family, saved):
     ],
 )
 def test_an_installed_safety_checker_sees_every_prompt_and_video(name, kind, saved, monkeypatch):
-    folder, package = saved(CHECKED[name]), ModuleType(f"{name}_guardrail")
-    package.__spec__ = importlib.machinery.ModuleSpec(package.__name__, None)
-    monkeypatch.setitem(sys.modules, package.__name__, package)
-    monkeypatch.setattr(f"diffusers.modular_pipelines.{name}.modular_pipeline.{kind}", Checker)
+    folder = saved(CHECKED[name])
+    install_checker(name, f"diffusers.modular_pipelines.{name}.modular_pipeline.{kind}", monkeypatch)
     with served(folder) as worker:
         before = Checker.videos
         worker.result({}, **SHORT)
         assert Checker.videos == before + 1
         assert "unsafe" in worker.refusal({}, prompt="a forbidden boat", **SHORT)
+
+
+class TestWanKeyFrames:
+    NAME = "modular-wan21-flf2v"
+    FIRST, LAST = noise(0, (96, 96)), noise(1, (96, 96))
+
+    @pytest.fixture(scope="class")
+    def worker(self, saved):
+        with served(saved(self.NAME)) as worker:
+            yield worker
+
+    def check(self, worker, side, fields, arguments):
+        made = worker.result({"image": png(self.FIRST), "last_image": png(self.LAST)}, **SHORT | fields)
+        frames = {"image": self.FIRST.resize(side), "last_image": self.LAST.resize(side)}
+        given = (
+            TEXT | frames | {"width": side[0], "height": side[1], "num_frames": 5, "negative_prompt": "blur"}
+        )
+        with pytest.MonkeyPatch.context() as patch:  # Diffusers would swap the sides of the last frame.
+            patch.setattr("torchvision.transforms.functional.center_crop", lambda image, _: image)
+            assert levels_apart(made, plain(load_plain(worker.folder), given | arguments)) <= 1
+
+    def test_both_frames_are_scaled_to_a_size_of_another_shape(self, worker):
+        self.check(worker, (48, 32), {"size": "48x32"}, {})
+
+    def test_sigmas_reach_the_scheduler(self, worker):
+        self.check(worker, (32, 32), {"extra_params": {"sigmas": [1, 0.4]}}, {"sigmas": np.array([1, 0.4])})
 
 
 @pytest.mark.exhaustive
@@ -105,6 +162,25 @@ def test_the_limits_hold_for_defaults_that_only_the_blocks_code_knows(saved):
     with served(saved("modular-cosmos3"), serving={"limits": {"maxPixels": 4096, "maxFrames": 9}}) as worker:
         assert "limit of 4096" in worker.refusal({}, num_frames=5)
         assert "limit of 9" in worker.refusal({}, size="32x32")
+
+
+@pytest.mark.exhaustive
+def test_helios_takes_sigmas(saved):
+    family, sigmas = FAMILIES["modular-helios"], [0.9, 0.4]
+    with served(saved("modular-helios")) as worker:
+        ours = output(worker, family, "text2video", sigmas=sigmas)
+    theirs = plain(load_plain(worker.folder), family.arguments | {"sigmas": np.array(sigmas)})
+    assert levels_apart(ours, theirs) <= 1
+
+
+@pytest.mark.exhaustive
+def test_ltx_runs_without_guidance(saved):
+    family = FAMILIES["modular-ltx-video"]
+    with served(saved("modular-ltx-video")) as worker:
+        ours = output(worker, family, "text2video", guidance_scale=1)
+    # Diffusers fails at a scale of exactly 1.
+    theirs = plain(load_plain(worker.folder), family.arguments | {"guidance_scale": 1.0001})
+    assert levels_apart(ours, theirs) <= 1
 
 
 @pytest.mark.exhaustive

@@ -57,6 +57,7 @@ def test_a_streamed_family_gives_the_plain_output_in_every_workflow(name, saved)
             first = next(iter(family.workflows))
             guided = output(worker, family, first, guidance_scale=asked["guidance_scale"])
             assert not np.array_equal(guided, usual[first]), "guidance_scale changed nothing"
+            output(worker, family, first, guidance_scale=1)  # Some blocks fail without guidance.
         report = worker.report()
 
     assert (report.pipeline, report.backend, report.fallback_reasons) == (family.pipeline, "layer_wise", [])

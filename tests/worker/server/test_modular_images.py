@@ -19,8 +19,11 @@ SMALL = {"width": 32, "height": 32}
 def test_stable_diffusion_3_is_guided_without_a_negative_prompt(saved):
     with served(saved("modular-sd3")) as worker:
         ours = worker.result({}, size="32x32", guidance_scale=3)
-    arguments = ASKED | SMALL | {"guidance_scale": 3, "negative_prompt": ""}
-    assert levels_apart(ours, plain(load_plain(saved("modular-sd3")), arguments)) <= 1
+        by_default = worker.result({}, size="32x32")
+        listed = worker.card()["tasks"]["generate"]["defaults"]["guidance_scale"]
+    pipeline, arguments = load_plain(saved("modular-sd3")), ASKED | SMALL | {"negative_prompt": ""}
+    assert levels_apart(ours, plain(pipeline, arguments | {"guidance_scale": 3})) <= 1
+    assert levels_apart(by_default, plain(pipeline, arguments | {"guidance_scale": listed})) <= 1
 
 
 def test_z_image_makes_any_multiple_of_16(saved):

@@ -135,13 +135,33 @@ def test_the_model_card_gives_the_lengths_and_the_files(minimax):
         ({"references": [b"Some words."]}, {}, "references is not a whole image, video or audio file"),
         ({"references": [png(noise(0))], "last_image": png(noise(0))}, {}, "cannot be used together with"),
         ({"references": [png(noise(0))], "input_reference": png(noise(0))}, {}, "references cannot be used"),
-        ({"references": [audio_file(sine(1, 8000), 8000)]}, {}, "paired with at least one image or video"),
+        ({"references": [audio_file(sine(1, 8000), 8000)]}, {}, "references has only sound"),
+        ({"references": [png(noise(0))] * 10}, {}, "has 10 image files, and this model takes at most 9"),
+        ({"references": [png(noise(0))] * 13}, {}, "has 13 files, and this model takes at most 12"),
+        (
+            {"references": [movie([noise(0)] * 2)] * 4},
+            {},
+            "has 4 video files, and this model takes at most 3",
+        ),
+        ({"references": [png(noise(0, (33, 8)))]}, {}, "has a file of 33x8. Crop it"),
+        ({"references": [movie([noise(0, (8, 40))] * 2)]}, {}, "has a file of 8x40. Crop it"),
         ({"references": [movie([noise(0)] * 148, 24)] * 5}, {}, "references has more video than 4 outputs"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_what_minimax_cannot_make_is_refused(minimax, files, fields, message):
     assert message in minimax.refusal(files, **H3 | fields)
+
+
+@pytest.mark.exhaustive
+def test_the_lengths_of_pikas_references_are_checked_before_it_runs(saved):
+    short, long = (audio_file(sine(seconds, 8000), 8000) for seconds in (1, 6))
+    with served(saved("modular-pika-h3-flex")) as worker:
+        refusals = [worker.refusal({"references": [png(noise(0)), *s]}, **H3) for s in ([short], [long] * 3)]
+    assert refusals == [
+        "references has audio that is shorter than 2 seconds.",
+        "references has more than 15 seconds of audio in all. Send less.",
+    ]
 
 
 def test_speech_gives_the_video_its_length_and_stays_as_it_was_uploaded(kandinsky):
@@ -175,7 +195,6 @@ WORD = audio_file(sine(0.2, 8000), 8000)
         ([movie([noise(0)])], {}, "audio holds no sound"),
         ([audio_file(sine(7, 8000), 8000)], {}, "limit of 150 frames at 25 a second. Cut it to 6 seconds."),
         ([audio_file(sine(0.01, 8000), 8000)], {}, "audio is shorter than one frame"),
-        ([WORD], {"fps": 10, "extra_params": {"fps": 30}}, "fps differs from extra_params.fps"),
         ([WORD], {"extra_params": {"num_latent_frames": 129}}, "num_latent_frames must be at most 128"),
         ([WORD], {"size": "2064x64"}, "no side may be above 2048"),
         ([WORD], {"prompt": "a" * 4100}, "more than this model's 4096 tokens"),
@@ -184,6 +203,13 @@ WORD = audio_file(sine(0.2, 8000), 8000)
 )
 def test_what_kandinsky_cannot_make_is_refused(kandinsky, audio, fields, message):
     assert message in kandinsky.refusal(SPEAKER | {"audio": audio}, **SPEECH | fields)
+
+
+def test_the_pipeline_gets_the_files_frame_rate_so_that_the_sound_keeps_time(kandinsky):
+    fields = SPEECH | {"fps": 10, "extra_params": SPEECH["extra_params"] | {"fps": 30}}
+    reply = kandinsky.post(SPEAKER | {"audio": audio_file(sine(0.5, 8000), 8000)}, **fields)
+    assert described(reply.content)[2:] == (5, 10)
+    assert "extra_params.fps has no effect beside fps" in reply.headers["warning"]
 
 
 @pytest.mark.exhaustive

@@ -15,6 +15,7 @@ from diffusion_api.reasons import Failure, Reason
 from diffusion_api.record import clip
 from diffusion_api.validation import suggest
 from diffusion_worker.media.values import SoundFormat
+from diffusion_worker.pipelines.facts.pipeline_classes import TAKE_SEVERAL
 from diffusion_worker.pipelines.media_inputs import REFERENCE_FIELDS, MediaInput, reference_classes
 from diffusion_worker.requests.capabilities import MediaKind, Parameter
 from diffusion_worker.weights import libraries
@@ -24,13 +25,6 @@ _MEDIA_NAME = re.compile("(^|_)(image|video|mask|frames)s?($|_)")
 # These names mention an image, but they hold something computed from one, or need an IP-Adapter, which is
 # never loaded.
 _NOT_MEDIA = re.compile("embed|latent|attention|ip_adapter|_ids$|_grid|_scale$|_tiles$|_keep$")
-# These arguments take a list of images for one output: references, or one control image for each mode. Others
-# with a singular name would take it as a batch, or read only its first item. No signature tells them apart.
-_TAKE_SEVERAL = re.compile(
-    "(Flux2(Klein(KV)?)?|QwenImageEditPlus|QwenImage21|GlmImage|BriaFibo(Edit|2)|ZImageOmni)Pipeline.image"
-    "|(Flux[23].*|QwenImageEditPlus|QwenImage21|MiniMaxH3Image|PH3Image)ModularPipeline.image"
-    "|.*ControlNetUnion.*Pipeline.control_image"
-)
 # A pipeline with one of these continues its `video`, or places it within a longer one.
 _CONTINUING = {"image", "video_latents", "overlap_history", "history_sizes", "condition_video_keep"}
 _SET_BY_THE_WORKER = re.compile("generator|output_type|return_dict|callback.*")
@@ -81,7 +75,7 @@ def media_input(pipeline_class: type, declared: inspect.Parameter, others: Set[s
     condition_class = _condition_class(declared.annotation)
     is_video = re.search("video|frames|^controls$", name) or (name == "mask" and "video" in others)
     kind: MediaKind = "condition" if condition_class else "video" if is_video else "image"
-    listed = any(_TAKE_SEVERAL.fullmatch(f"{base.__name__}.{name}") for base in pipeline_class.__mro__)
+    listed = any(TAKE_SEVERAL.fullmatch(f"{base.__name__}.{name}") for base in pipeline_class.__mro__)
     several = bool(condition_class) or name.endswith("images") or listed
     partial = (name == "video" and others & _CONTINUING) or "controlnet_frame_indices" in others
     return MediaInput(

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any, Self
 
+from diffusion_worker.compat import pipeline_repairs
 from diffusion_worker.media import scaling
 from diffusion_worker.media.values import Size
 from diffusion_worker.pipelines.media_inputs import UPLOADS, Input
@@ -89,6 +90,8 @@ class CallForm:
             if arg.key == "image" and _takes_alpha(self.pipeline):
                 items = [image.convert("RGBA") for image in items]
             own[arg.media.name] = arg.to_argument(items, own.get(arg.media.name))
+        if own.get("sigmas") is not None:
+            own["sigmas"] = pipeline_repairs.custom_sigmas(self.pipeline, own["sigmas"])
         if self.needs_negative:
             own.setdefault("negative_prompt", "")
         return own

@@ -7,9 +7,9 @@ from functools import cached_property
 from typing import Any
 
 from diffusion_worker.media.values import Size
+from diffusion_worker.pipelines.facts.pipeline_classes import CUT_TO_LENGTH
 
 _TOKEN_PADDING = 32
-_CUT_TO_LENGTH = ("PikaH3FlexModularPipeline",)  # These check the length that is asked for, and cut to it.
 
 
 @dataclass(frozen=True)
@@ -120,7 +120,7 @@ class Dimensions:
         """The longest video that the pipeline allows, or that the DiTs' tables of positions reach."""
         if self.frame_rate and (seconds := _first(self.pipeline, "max_duration")):
             most = int(seconds * self.frame_rate)
-            if type(self.pipeline).__name__ in _CUT_TO_LENGTH:
+            if type(self.pipeline).__name__ in CUT_TO_LENGTH:
                 return most
             # It rounds a length up to whole chunks of the VAE, and the limit is for that length.
             chunk = _first(self.pipeline, "vae_frames_per_chunk", otherwise=1)

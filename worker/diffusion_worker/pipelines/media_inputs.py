@@ -1,7 +1,7 @@
 """One argument of a pipeline that takes files: its stand-in for a trial, and the form of its value."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 from diffusion_worker.media.values import Clip, Size, Sound, SoundFormat
-from diffusion_worker.requests.capabilities import MAX_REFERENCES, FileInput, MediaKind
+from diffusion_worker.requests.capabilities import FileInput, MediaKind, ReferenceRules
 
 UPLOADS = ("image", "mask_image")  # A request's names for its main image and its mask.
 REFERENCE_FIELDS = ("frames", "image", "audio")  # A video has audio too, so it comes first.
@@ -43,6 +43,7 @@ class Input:
     copies: int | None = None  # Set if each of several control models takes one image or video of it.
     needs_mode: bool = False
     excludes: frozenset[str] = frozenset()  # The arguments that cannot be given beside it.
+    rules: ReferenceRules = field(default_factory=ReferenceRules)
 
     def describe(self, required: bool) -> FileInput:
         media = self.media
@@ -52,10 +53,11 @@ class Input:
             is_mask=media.is_mask,
             required=required,
             least=self.copies or 1,
-            most=self.copies or (MAX_REFERENCES if media.several else 1),
+            most=self.copies or (self.rules.most if media.several else 1),
             aligned=media.aligned,
             needs_mode=self.needs_mode,
             sound=media.sound,
+            rules=self.rules,
             excludes=tuple(sorted(self.excludes)),
         )
 
@@ -105,7 +107,7 @@ def with_request_keys(media: Sequence[MediaInput]) -> list[Input]:
 
 
 def _condition(condition_class: Any, item: Any, settings: Mapping[str, Any]) -> Any:
-    names = {field.name for field in fields(condition_class)}
+    names = {each.name for each in fields(condition_class)}
     name = "frames" if "frames" in names else "video" if isinstance(item, list) else "image"
     return condition_class(**{name: item}, **settings)
 
@@ -114,7 +116,7 @@ def reference_classes(base: Any) -> dict[str, Any]:
     """The dataclasses that derive from `base`, each under the field that holds its frames, image or audio."""
     found = {}
     for each in filter(is_dataclass, base.__subclasses__()):
-        names = {field.name for field in fields(each)}
+        names = {one.name for one in fields(each)}
         found[next((name for name in REFERENCE_FIELDS if name in names), "")] = each
     return found
 

@@ -4,7 +4,6 @@ from diffusion_api.reasons import Failure, Reason
 from diffusion_api.spec import Model
 from diffusion_worker.pipelines.adapter import PipelineAdapter
 from diffusion_worker.pipelines.modular.adapter import ModularAdapter
-from diffusion_worker.pipelines.modular.safety import NO_CHECKER
 from diffusion_worker.pipelines.standard.adapter import StandardAdapter
 from diffusion_worker.sources.pipeline_layout import PipelineLayout
 
@@ -19,6 +18,4 @@ def adapter_for(layout: PipelineLayout, model: Model) -> PipelineAdapter:
             "model.pipelineClass to a modular class."
         )
         raise Failure(Reason.PIPELINE_UNSUPPORTED, message)
-    if model.disable_safety_checker:
-        raise Failure(Reason.PIPELINE_UNSUPPORTED, NO_CHECKER)
-    return StandardAdapter(layout.root, layout.index, model.pipeline_class)
+    return StandardAdapter(layout.root, layout.index, model.pipeline_class, model.disable_safety_checker)

@@ -1,5 +1,6 @@
 """What a request may ask of a pipeline. A rank finds it out, and the server checks requests against it."""
 
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -63,6 +64,18 @@ def argument_for(role: Role, parameters: Mapping[str, Parameter]) -> str | None:
 
 
 @dataclass(frozen=True)
+class ReferenceRules:
+    """Which mixed references a pipeline takes. The defaults allow any."""
+
+    most: int = MAX_REFERENCES
+    most_of_kind: Mapping[str, int] = field(default_factory=dict, hash=False)  # By image, video or audio.
+    least_seconds: float = 0  # Of each video and each sound.
+    most_seconds: float = math.inf  # Of all videos together, and of all sounds.
+    most_aspect_ratio: float = math.inf  # The long side of an image or a video, over its short one.
+    takes_audio_alone: bool = True
+
+
+@dataclass(frozen=True)
 class FileInput:
     """An argument of a pipeline that a request fills with files.
 
@@ -80,6 +93,7 @@ class FileInput:
     aligned: bool = False  # A video with one frame for each frame of the output.
     needs_mode: bool = False  # The pipeline ignores it in its default `mode`.
     sound: SoundFormat | None = None  # Set for audio and for references.
+    rules: ReferenceRules = ReferenceRules()  # For the kind "reference".
     excludes: tuple[str, ...] = ()  # The arguments that cannot be given beside it.
     # `pipelines/argument_names.py` fills in the rest.
     takes_references: bool = False  # It takes any number of images that the output is to draw on.

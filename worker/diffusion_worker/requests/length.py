@@ -35,10 +35,11 @@ class Length(NamedTuple):
 def choose_length(fields: Fields, video: FirstVideo | None) -> Length:
     task, body = fields.task, fields.body
     arguments: dict[str, float] = {}
-    frames, rate, warnings = None, None, []
+    warnings: list[str] = []
+    frames, rate = None, None
     if isinstance(body, VideoRequest):
         own_rate = video.rate if video and video.is_aligned and 1 <= (video.rate or 0) <= _MAX_FPS else None
-        rate, arguments = _frame_rate(body.fps or own_rate, fields)
+        rate, arguments = _frame_rate(body.fps, own_rate, fields, warnings)
         frames = body.num_frames
         if body.seconds and not frames:
             frames = _frames_for(body.seconds, rate, task)
@@ -56,17 +57,21 @@ def choose_length(fields: Fields, video: FirstVideo | None) -> Length:
     return Length(frames, rate, arguments, tuple(warnings))
 
 
-def _frame_rate(given: float | None, fields: Fields) -> tuple[float, dict[str, float]]:
+def _frame_rate(
+    fps: float | None, of_upload: float | None, fields: Fields, warnings: list[str]
+) -> tuple[float, dict[str, float]]:
     """The video file's frame rate, and any argument that must be added to tell the pipeline of it."""
-    name = argument_for("frame_rate", fields.task.parameters)
+    name, given = argument_for("frame_rate", fields.task.parameters), fps or of_upload
     if name and name in fields.extra_params:
         if not 1 <= fields.arguments[name] <= _MAX_FPS:
             raise refuse(f"extra_params.{name}", f"must be from 1 to {_MAX_FPS}.")
-        if fields.task.capabilities.sound and given not in (None, fields.arguments[name]):
-            raise refuse(
-                "fps", f"differs from extra_params.{name}, which the sound follows. Send one of them."
-            )
-        return given or fields.arguments[name], {}
+        if not fields.task.capabilities.sound:
+            return given or fields.arguments[name], {}
+        if fps in (None, fields.arguments[name]):
+            return fields.arguments[name], {}
+        reason = "has no effect beside fps, since the sound must keep time with the frames."
+        warnings.append(ignore(f"extra_params.{name}", reason, fields.task))
+        return fps, {name: fps}
     default = fields.task.defaults["fps"]
     rate = given or default.value
     return rate, {name: rate} if name and (given or default.must_be_passed) else {}

@@ -29,7 +29,28 @@ def decode_references(uploads: Uploads, length: Length, task: ModelTask) -> Deco
             assert length.rate
             frames = length.frames or task.effective({}, "num_frames") or task.limits.max_frames
             values[key] = _decode(upload, frames / length.rate, length.rate, task, warnings)
+            _check_rules(values[key], upload)
     return Decoded(values, tuple(dict.fromkeys(warnings)))
+
+
+def _check_rules(items: list[Any], upload: FileField) -> None:
+    """The pipeline checks these too, but only once the request has had its turn, which would fail a job."""
+    rules, name = upload.input.rules, upload.name
+    if not rules.takes_audio_alone and all(isinstance(item, Sound) for item in items):
+        raise refuse(name, "has only sound, which must be paired with at least one image or video.")
+    for kind, holder in (("image", Image), ("video", Clip), ("audio", Sound)):
+        alike: list[Any] = [item for item in items if isinstance(item, holder)]
+        if len(alike) > (most := rules.most_of_kind.get(kind, rules.most)):
+            raise refuse(name, f"has {len(alike)} {kind} files, and this model takes at most {most}.")
+        lengths = [] if kind == "image" else [item.seconds for item in alike]
+        if min(lengths, default=math.inf) < rules.least_seconds:
+            raise refuse(name, f"has {kind} that is shorter than {rules.least_seconds:g} seconds.")
+        if sum(lengths) > rules.most_seconds + 1e-6:
+            raise refuse(name, f"has more than {rules.most_seconds:g} seconds of {kind} in all. Send less.")
+    for item in (item for item in items if not isinstance(item, Sound)):
+        size = Size(*(item.frames[0] if isinstance(item, Clip) else item).size)
+        if max(size) > (ratio := rules.most_aspect_ratio) * min(size):
+            raise refuse(name, f"has a file of {size}. Crop it to between 1:{ratio:g} and {ratio:g}:1.")
 
 
 def _decode(

@@ -18,9 +18,6 @@ UNDECLARED_DEFAULTS = {"cosmos3-omni": {"width": 1280, "height": 720, "num_frame
 FLAGGED_COMPONENTS: Mapping[str, frozenset[str]] = {"prompt_upsampling": frozenset({"prompt_enhancer_head"})}
 # In these tasks, blocks fail on any size but the one that they work out from the image.
 SIZED_BY_IMAGE = {("qwenimage-edit", "inpaint")}
-# A pipeline with this setting refuses every call unless it has a safety checker.
-SAFETY_SETTING = "enable_safety_checker"
-SAFETY_PACKAGES = {"pan2": "pan2_guardrail", "cosmos3-omni": "cosmos_guardrail"}
 # Each of these settings is a distilled pipeline's schedule, beside which it ignores or refuses those inputs.
 FIXED_SCHEDULES = {
     "sample_sigmas": ("num_inference_steps",),
@@ -28,6 +25,10 @@ FIXED_SCHEDULES = {
 }
 # These blocks ignore their guider unless a call has a negative prompt. The standard pipeline then uses "".
 GUIDE_ONLY_AGAINST_TEXT = ("stable-diffusion-3",)
+# These fields of `ReferenceRules` are in no attribute of the blocks.
+REFERENCE_RULES: Mapping[str, Mapping[str, Any]] = {
+    name: {"most_aspect_ratio": 4, "takes_audio_alone": False} for name in ("minimax-h3", "pika-h3-flex")
+}
 # Blocks declare these inputs and never read them.
 UNREAD_INPUTS: Mapping[str, tuple[str, ...]] = {"flux": ("prompt_2",), "flux-kontext": ("prompt_2",)}
 

@@ -93,7 +93,8 @@ def translate(offer: Offer, form: CallForm, arguments: Mapping[str, Any]) -> dic
     length = form.declared.get("num_frames")
     if offer.needs_length and length and length.default:
         own.setdefault("num_frames", length.default)
-    if own.get("guidance_scale", 1) > 1 and offer.blocks.model_name in modular_blocks.GUIDE_ONLY_AGAINST_TEXT:
+    guides_against_text = offer.blocks.model_name in modular_blocks.GUIDE_ONLY_AGAINST_TEXT
+    if guides_against_text and own.get("guidance_scale", form.declared["guidance_scale"].default) > 1:
         own.setdefault("negative_prompt", "")
     if guiders.SCHEDULE in form.declared and "guidance_scale" not in offer.inputs.names:
         return guiders.with_schedule(own, offer.inputs.defaults)
@@ -119,6 +120,12 @@ def _forms(offer: Offer, workflow: Workflow, pipeline: Any) -> Iterator[CallForm
         keyed = [replace(arg, key=arg.media.name) if arg.key in UPLOADS else arg for arg in keyed]
     unused = frozenset(offer.components) - set(workflow.path.component_names)
     keyed = [replace(arg, excludes=_never_beside(offer, arg.media.name)) for arg in keyed]
+    keyed = [
+        replace(arg, rules=inputs.reference_rules(workflow.path, arg.media.name))
+        if arg.media.kind == "reference"
+        else arg
+        for arg in keyed
+    ]
     if any(arg.key.startswith("control") for arg in keyed):
         keyed = controlnets.with_copies(keyed, pipeline)
     chunks = long_prompts.suits_models(pipeline)

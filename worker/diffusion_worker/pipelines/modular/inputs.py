@@ -1,6 +1,7 @@
 """The inputs that a request may give a workflow, read from what its blocks declare."""
 
 import inspect
+import math
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -10,6 +11,7 @@ from diffusion_worker.pipelines.facts import modular_blocks
 from diffusion_worker.pipelines.media_inputs import MediaInput
 from diffusion_worker.pipelines.modular import blocks as block_tree
 from diffusion_worker.pipelines.modular.descriptions import described_type
+from diffusion_worker.requests.capabilities import MAX_REFERENCES, ReferenceRules
 
 Declared = Mapping[str, inspect.Parameter]
 # A request gives these, although some block may also work one out.
@@ -68,6 +70,21 @@ def media_inputs(pipeline_class: type, declared: Declared, sample_rate: int = 0)
     for each in filter(annotations.takes_media, declared.values()):
         sound = annotations.sound_input(each, sample_rate)
         yield sound or annotations.media_input(pipeline_class, each, declared.keys())
+
+
+def reference_rules(path: Any, name: str) -> ReferenceRules:
+    """The limits of the first step that reads this input, which keeps most of them as attributes."""
+    step = next(step for step in block_tree.steps(path) if name in step.input_names)
+    own = vars(step)
+    return ReferenceRules(
+        most=min(own.get("max_references", MAX_REFERENCES), MAX_REFERENCES),
+        most_of_kind={
+            kind: most for kind in ("image", "video", "audio") if (most := own.get(f"max_{kind}s"))
+        },
+        least_seconds=own.get("min_reference_duration", 0),
+        most_seconds=own.get("max_reference_duration", math.inf),
+        **modular_blocks.REFERENCE_RULES.get(step.model_name, {}),
+    )
 
 
 def can_be_given(declared: inspect.Parameter) -> bool:

@@ -14,8 +14,10 @@ from torch import nn
 from diffusion_api.reasons import Failure, Reason
 from diffusion_api.spec import Cache
 from diffusion_api.validation import suggest
+from diffusion_worker.pipelines import safety_setting
 from diffusion_worker.pipelines.adapter import CallObserver, ExpectedComponent, PipelineAdapter
 from diffusion_worker.pipelines.call_forms import CallForm
+from diffusion_worker.pipelines.facts.pipeline_classes import UNGUIDED_IF_DISTILLED
 from diffusion_worker.pipelines.facts.sampling import Sampling
 from diffusion_worker.pipelines.outputs import VIDEO_FIELDS, Output
 from diffusion_worker.pipelines.prompts.prompt_cache import PromptCache
@@ -27,11 +29,18 @@ from diffusion_worker.weights.single_file.inspection import SAFETY_CHECKER
 
 
 class StandardAdapter(PipelineAdapter):
-    """The pipeline in `root`, as the class that `class_name` names, or else as the one in its index."""
+    """The pipeline in `root`, as the class that `class_name` names, or else as the one in its index.
 
-    def __init__(self, root: Path, index: Mapping[str, Any], class_name: str | None = None) -> None:
+    `unchecked` is model.disableSafetyChecker.
+    """
+
+    def __init__(
+        self, root: Path, index: Mapping[str, Any], class_name: str | None = None, unchecked: bool = False
+    ) -> None:
         self._root, self._class = root, _pipeline_class(index, class_name)
         self.name, self.index = self._class.__name__, index
+        defaults = {name: each.default for name, each in inspect.signature(self._class).parameters.items()}
+        self._checks_safety = safety_setting.resolve(self.name, defaults, index, unchecked)
 
     @cached_property
     def components(self) -> Mapping[str, ExpectedComponent]:
@@ -59,6 +68,9 @@ class StandardAdapter(PipelineAdapter):
 
     def build(self, models: Mapping[str, nn.Module], sampling: Sampling) -> Any:
         options: dict[str, Any] = dict.fromkeys({SAFETY_CHECKER} & self.components.keys() - set(models))
+        if self._checks_safety is False:
+            safety_setting.warn_of_no_checker(self.name)
+            options[safety_setting.NAME] = False
         # CosXL Edit was trained on the scaled latents of its input image, unlike the class's other models.
         if sampling.is_cosxl and "is_cosxl_edit" in inspect.signature(self._class).parameters:
             options["is_cosxl_edit"] = True
@@ -70,8 +82,7 @@ class StandardAdapter(PipelineAdapter):
         return forms.forms_of(pipeline)
 
     def never_guides(self, pipeline: Any, dits: Sequence[Any]) -> bool:
-        # Other pipelines mean other things by is_distilled.
-        return self.name.startswith("Flux2Klein") and bool(pipeline.config.get("is_distilled"))
+        return bool(UNGUIDED_IF_DISTILLED.fullmatch(self.name) and pipeline.config.get("is_distilled"))
 
     def task_pipeline_forms(self, pipeline: Any, video: bool) -> Iterator[CallForm]:
         return forms.task_pipeline_forms(pipeline, video)

@@ -9,7 +9,7 @@ import diffusers
 
 from diffusion_api.reasons import describe
 from diffusion_worker.compat import diffusers_compat
-from diffusion_worker.pipelines import controlnets, media_inputs
+from diffusion_worker.pipelines import controlnets, media_inputs, safety_setting
 from diffusion_worker.pipelines.call_forms import CallForm, unknown_schedules
 from diffusion_worker.pipelines.standard import prompt_encoding, signature
 from diffusion_worker.requests.capabilities import Parameter
@@ -54,6 +54,8 @@ def _usable_parameters(pipeline: Any) -> dict[str, Parameter]:
     declared = signature.parameters(type(pipeline))
     if "boundary_ratio" in pipeline.config and pipeline.config["boundary_ratio"] is None:
         declared.pop("guidance_scale_2", None)
+    if pipeline.config.get(safety_setting.NAME):  # Only the spec may switch a safety checker off.
+        declared.pop("enable_safety_check", None)
     if "retrieve_timesteps" in inspect.unwrap(type(pipeline).__call__).__code__.co_names:
         for name in unknown_schedules(pipeline):
             declared.pop(name, None)
