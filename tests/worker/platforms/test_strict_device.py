@@ -106,7 +106,7 @@ def test_a_streamed_family_waits_only_where_plain_diffusers_does(family, saved, 
 
 
 # Qwen-Image's editors scale any image up, and this device's attention would need gigabytes for that.
-# Wan-Animate-2 needs flex attention, and Helios a generator on the device.
+# This device also lacks Inductor, which makes Wan-Animate-2's mask, and generators, which Helios needs.
 BEYOND_STRICT = "image-(edit|layered)|animate|helios"
 
 

@@ -49,7 +49,10 @@ def check_as_alone(rank_worker, requests, **options):
     return alone
 
 
-@pytest.mark.parametrize("family", [*zoo.FAMILIES, "modular-anima", "modular-qwen-image21", "modular-wan22"])
+MODULAR = ["modular-anima", "modular-qwen-image21", "modular-wan22", "modular-ltx25"]
+
+
+@pytest.mark.parametrize("family", [*zoo.FAMILIES, *MODULAR])
 @pytest.mark.sample("flux", "sdxl", "wan22", "modular-anima")
 def test_unlike_requests_each_give_the_image_that_they_give_alone(family, saved, accelerator):
     with concurrent(saved(family), accelerator) as rank_worker:
