@@ -104,9 +104,7 @@ def plan(
         report = {"name": served.name, **figures}
         models, as_text = [report], plan_text.report_lines
         if compute_seconds and not report["stepTimes"]:
-            typer.echo(
-                "--compute-seconds applies only to a DiT that is streamed with rank-local copies.", err=True
-            )
+            typer.echo("--compute-seconds applies only to a DiT that is streamed, without useHsdp.", err=True)
     typer.echo(json.dumps(report, indent=2) if output == "json" else "\n".join(as_text(report)))
     if any(
         each["error"] or (each["recommendation"] and not each["recommendation"]["fits"]) for each in models

@@ -43,6 +43,7 @@ def report_lines(report: dict[str, Any]) -> list[str]:
         f"{as_size(report['ringBytes'])})",
         f"Host:    {as_size(report['hostBytes'])} that cannot be reclaimed{_evictable_text(report)}",
         f"A step:  {_step_text(report, report['linkRate'])}",
+        *([_split_line(report["contextRanks"])] if report["contextRanks"] > 1 else []),
         *(_pass_lines(report) if report["passes"] > 1 and streams else []),
         *(_step_time_lines(report["stepTimes"], report["passes"]) if report["stepTimes"] else []),
         *([_compressed_line(report)] if report["compressed"] else []),
@@ -130,6 +131,13 @@ def _step_text(figures: dict[str, Any], rate: int) -> str:
     return f"streams {as_size(figures['stepBytes'])} per DiT call: {floor}"
 
 
+def _split_line(ranks: int) -> str:
+    return (
+        f"Tokens:  split over {ranks} ranks, so each has about 1/{ranks} of the DiT's compute and "
+        "activations. Each runs the text encoders and the VAE whole."
+    )
+
+
 def _pass_lines(report: dict[str, Any]) -> list[str]:
     if why := report["separatePasses"]:
         floor = report["trips"] * report["stepFloorSeconds"]
@@ -148,9 +156,11 @@ def _step_time_lines(times: dict[str, Any], passes: int) -> list[str]:
         )
         for row in times["withBudget"]
     ]
+    planned = f"\n{what} is expected to take {times['planned']['stepSeconds']:.3g} s."
+    if not rows:
+        return [planned]
     return [
-        f"\n{what} is expected to take {times['planned']['stepSeconds']:.3g} s. If "
-        "accelerator.memoryBudget chooses the resident blocks:\n",
+        f"{planned} If accelerator.memoryBudget chooses the resident blocks:\n",
         *table(("DEVICE WEIGHTS", "RESIDENT", "SLOTS", "STEP"), rows),
     ]
 

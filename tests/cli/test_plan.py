@@ -181,6 +181,20 @@ def test_two_passes_take_one_trip_unless_the_spec_rules_that_out(backend, trips)
     assert "Passes:  2 a step" in run(TOY, *options, offload=BOTH, cache={"backend": backend}).stdout
 
 
+@pytest.mark.parametrize(("offload", "shards"), [(BOTH, 1), (GATHER, 3)], ids=["rank-local", "allgather"])
+def test_context_parallel_ranks_share_the_compute_and_with_allgather_the_copies(offload, shards):
+    def seconds(compute, **fields):
+        report = planned(TOY, "--link-rate", "1M", "--compute-seconds", compute, **fields)
+        return report["stepTimes"]["planned"]["stepSeconds"]
+
+    split = {"offload": offload, "parallel": {"contextParallelSize": 3}}
+    assert seconds("3000", **split) == pytest.approx(1000)
+    assert seconds("0.001", **split) == pytest.approx(seconds("0.001", offload=BOTH) / shards, rel=0.02)
+    text = run(TOY, "--compute-seconds", "3000", **split).stdout
+    assert "Tokens:  split over 3 ranks" in text
+    assert "expected to take 1e+03 s." in text
+
+
 def test_compute_seconds_says_when_nothing_is_streamed():
     assert "applies only to a DiT that is streamed" in run(TOY, "--compute-seconds", "1").stderr
 

@@ -39,6 +39,7 @@ class PlanReport(Record):
     defaults: dict[str, Any]  # What a request gets for the fields that it leaves out.
     default_sources: dict[str, str]
     ranks: int
+    context_ranks: int  # Those that split a request's tokens.
     components: list[ComponentReport]
     ring_bytes: int
     device_bytes: int
@@ -110,6 +111,7 @@ def make_report(
     return PlanReport(
         **plan.report_fields(),
         auto=config.chooses_offload,
+        context_ranks=config.parallel.layout.context,
         sampling=info.sampling.summary,
         known_model=info.known.as_json if info.known else None,
         defaults={name: each.as_json for name, each in defaults.items()},
