@@ -53,6 +53,7 @@ class RestartRanks:
     why_plain: str = ""  # If set, they compress nothing.
     why_unfused: str = ""  # If set, they dequantise with torch's operators.
     why_uncompiled: str = ""  # If set, they compile nothing that the spec has not asked for.
+    lost_trials: frozenset[str] = frozenset()  # They skip these: see `rank/fitting/lost_trials.py`.
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,12 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from diffusion_worker.acceleration.shared_passes.separate import Separate
 from diffusion_worker.request_error import RequestError
 from tests.worker.harness import BOTH, difference, generate, load_plain, plain, started
 from tests.worker.pod import pod
+from tests.worker.rank.auto import LIMITED, MIB, auto
+from tests.worker.rank.budgets import budgeted
 from tests.worker.rank.test_ranks import (
     ALL,
     GATHER_BOTH,
@@ -215,9 +218,10 @@ async def test_a_rank_that_fails_alone_within_a_step_is_named_with_the_cause(cas
 
 
 @pytest.mark.exhaustive
-async def test_a_rank_that_fails_alone_before_the_first_step_stops_only_its_request(saved, tmp_path):
+@pytest.mark.parametrize("offload", [None, GATHER_DIT], ids=["no offload", "a gathered DiT"])
+async def test_a_rank_that_fails_alone_before_the_first_step_stops_only_its_request(offload, saved, tmp_path):
     prepare = partial(fail_alone, flag := tmp_path / "flag")
-    async with pod(saved("flux"), prepare=prepare, parallel=TOKENS) as running:
+    async with pod(saved("flux"), prepare=prepare, parallel=TOKENS, offload=offload) as running:
         flag.write_text("T5Block")
         with pytest.raises(RequestError) as raised:
             await running.draw()
@@ -231,6 +235,89 @@ async def test_a_rank_that_fails_alone_in_the_warm_up_is_named(saved, tmp_path):
     (flag := tmp_path / "flag").write_text("FluxSingleTransformerBlock")
     async with pod(saved("flux"), prepare=partial(fail_alone, flag), parallel=TOKENS, fails=True) as running:
         assert running.report.error.reason in ("RankOutOfStep", "DeviceOutOfMemory")
+
+
+def read_another_lora(link, index):
+    """For rank 1 alone, the file is the one that `link` names, as if it had changed between two reads."""
+    from diffusion_worker.lora import model_loras
+
+    def as_it_is(file, _plain=model_loras._as_it_is):
+        return _plain(file._replace(path=link.readlink()) if index and link.is_symlink() else file)
+
+    model_loras._as_it_is = as_it_is
+
+
+async def test_ranks_that_read_a_lora_differently_make_no_image_and_stay_in_step(saved, loras, tmp_path):
+    (listed, pictures), link = loras, tmp_path / "link"
+    (other,) = Path(listed[1]["uri"].removeprefix("file://")).glob("*.safetensors")
+    fields = {"model": {"loras": listed}, "parallel": TOKENS, "offload": GATHER_BOTH}
+    async with pod(saved("flux"), prepare=partial(read_another_lora, link), **fields) as running:
+        for path, words in ((other, "A file changed"), (tmp_path / "gone", "For the LoRA a")):
+            link.symlink_to(path)
+            with pytest.raises(RequestError, match=words) as raised:
+                await running.draw(lora=("a", 1.0))
+            assert (raised.value.status, raised.value.code) == (400, "LoraFailed")
+            link.unlink()
+        assert difference(await running.draw(lora=("a", 1.0)), pictures["a", 1.0]) <= 1e-4
+
+
+def run_out_on_trial(where, index):
+    """Rank 1 runs out of memory in the trials of one placement, or in those that share guidance trips."""
+    from diffusers.models.autoencoders.vae import Decoder
+    from diffusers.models.transformers.transformer_flux import FluxSingleTransformerBlock
+    from transformers.models.t5.modeling_t5 import T5Block
+
+    from diffusion_worker.acceleration.shared_passes.guess import Guess
+    from diffusion_worker.rank.fitting.trial import TrialRun
+    from diffusion_worker.rank.startup import RankWorker
+
+    entered = []
+
+    def marking(method, applies):
+        def marked(*args):
+            entered.append(applies(*args))
+            try:
+                return method(*args)
+            finally:
+                entered.pop()
+
+        return marked
+
+    if where == "guess":
+        Guess.run_block = marking(Guess.run_block, lambda *_: True)
+    else:
+        owner, name = (RankWorker, "_warm_up") if where == "warm-up" else (TrialRun, "measure")
+        marked = marking(
+            getattr(owner, name), lambda _, attempt, *__: attempt.plan.offload.strategy == "none"
+        )
+        setattr(owner, name, marked)
+    kind = {"encoder": T5Block, "decoder": Decoder}.get(where, FluxSingleTransformerBlock)
+
+    def forward(self, *args, _plain=kind.forward, **kwargs):
+        if index == 1 and any(entered):
+            raise torch.OutOfMemoryError("injected")
+        return _plain(self, *args, **kwargs)
+
+    kind.forward = forward
+
+
+@pytest.mark.parametrize("where", ["block", "encoder", "decoder", "warm-up"])
+@pytest.mark.sample("block")
+async def test_auto_takes_the_next_placement_if_one_rank_runs_out_of_memory(where, saved):
+    fields = auto(64 * MIB, serving=LIMITED) | {"parallel": TOKENS}
+    async with pod(saved("flux"), prepare=partial(run_out_on_trial, where), **fields) as running:
+        assert running.report.choice.startswith("Chose streaming only the text encoders")
+        assert (running.supervisor._restart is None) == (where in ("encoder", "decoder"))
+        assert difference(await running.draw(), plain(load_plain(saved("flux")))) <= 1e-4
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("offload", [BOTH | {"layerOptions": {"dit": {"residentLayers": 1}}}, GATHER_DIT])
+async def test_passes_run_separately_if_one_rank_has_no_room_to_share(offload, saved):
+    fields = budgeted(64 * MIB, parallel=TOKENS, offload=offload)
+    async with pod(saved("flux"), prepare=partial(run_out_on_trial, "guess"), **fields) as running:
+        assert difference(await running.draw(GUIDED), plain(load_plain(saved("flux")), GUIDED)) <= 1e-4
+        assert running.report.separate_passes == Separate.NO_ROOM
 
 
 def run_ahead(flag, index):

@@ -137,10 +137,6 @@ class ParallelState:
         torch_compat.all_gather(everyone, torch.tensor(numbers, dtype=torch.int32), self._schedule_group)
         return everyone.view(self.world_size, -1).tolist()
 
-    def any_in_rank_group(self, yes: bool) -> bool:
-        """Whether any rank of this rank group passes True."""
-        return self.lockstep.any(yes)
-
     def all_gather_shards(self, whole: torch.Tensor) -> None:
         """Fill in the other ranks' shards of `whole`, which has an equal one for each of the weight group."""
         own = whole.chunk(self.layout.weight_group_size)[self.weight_rank]

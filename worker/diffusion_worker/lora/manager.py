@@ -10,6 +10,8 @@ from typing import Any
 
 from torch import nn
 
+from diffusion_api.reasons import Reason
+from diffusion_worker.distributed.lockstep import Lockstep
 from diffusion_worker.lora import control
 from diffusion_worker.lora.changes import Convert
 from diffusion_worker.lora.model_loras import ModelLoras, Stack
@@ -17,6 +19,7 @@ from diffusion_worker.lora.patch import patch
 from diffusion_worker.lora.targets import Place
 from diffusion_worker.lora.term import Term
 from diffusion_worker.pipelines.pipeline_info import PipelineInfo
+from diffusion_worker.request_error import RequestError
 from diffusion_worker.requests.params import RequestParams
 
 
@@ -33,7 +36,9 @@ class LoraManager:
         models: Mapping[str, nn.Module],
         upload: Convert,
         warnings: list[str],
+        lockstep: Lockstep,
     ) -> None:
+        self._lockstep = lockstep
         self.loras, self._upload, self._warnings = loras, upload, warnings
         self._stack: Stack | None = None
         self._by_path: dict[tuple[str, str], nn.Module] = {
@@ -61,6 +66,10 @@ class LoraManager:
         for choice in sorted(params.loras):
             for module, term in loras[choice.name].terms(choice.scale, self._upload, self._module_at):
                 terms[module].append(term)
+        # Each rank has read the files by itself, and its part of the image must not come from other ones.
+        if not self._lockstep.all_have(repr([lora.file.version for lora in loras.values()])):
+            message = "lora cannot be applied. A file changed while the GPUs were reading it. Try again."
+            raise RequestError(400, message, "lora", Reason.LORA_FAILED.value)
         with ExitStack() as undo:
             for dit in self._to_widen:
                 self._widen(dit, terms, undo)

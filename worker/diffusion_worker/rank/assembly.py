@@ -198,6 +198,7 @@ class Assembler:
     ) -> None:
         """Give each runner the contexts in which its requests run, and collect what counts for the report."""
         config, platform, embeddings = self._config, self._pool.platform, Embeddings(self._commons.embeddings)
+        lockstep = self._ranks.lockstep
         undo.callback(embeddings.clear)
         lanes.counter_sources.append(embeddings.counters)
         for runner, each in zip(lanes.runners, loaded, strict=True):
@@ -206,8 +207,10 @@ class Assembler:
                 lanes.counter_sources.append(runner.cache.counters)
             if config.cache.prompt_embeddings:
                 runner.caller.cache_prompts(embeddings)
-            runner.loras = LoraManager(loras, self._info, each.models, platform.upload, runner.warnings)
-            runner.scopes += [lambda _: self._ranks.lockstep.watching(), runner.loras.around]
+            runner.loras = LoraManager(
+                loras, self._info, each.models, platform.upload, runner.warnings, lockstep
+            )
+            runner.scopes += [lambda _: lockstep.watching(), runner.loras.around]
             runner.largest_loras = loras.largest
             if config.measures_memory or config.accelerator.device_memory:
                 runner.counting = platform.memory().counting

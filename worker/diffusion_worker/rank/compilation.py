@@ -117,7 +117,8 @@ class Compilation:
 
     @contextmanager
     def _guarded(self, guard: Guard) -> Iterator[None]:
-        with guard.proving():
+        no_room = partial(guard.restart, "Compiled, a request needs more device memory than one rank has.")
+        with guard.proving(), self.ranks.lockstep.restarting(no_room):
             try:
                 yield
             except RuntimeError as lost:  # A trial's own errors are obstacles, and do not get here.

@@ -24,8 +24,7 @@ Send = Callable[[object], None]
 class StepReporter:
     """Reports each step of one request to the supervisor, and stops the request if it is cancelled.
 
-    A rank group's ranks vote on whether to stop, before each step and at the end, so that all stop at the
-    same point.
+    A rank group's ranks vote on whether to stop before each step, so that all stop at the same point.
     """
 
     def __init__(
@@ -39,11 +38,9 @@ class StepReporter:
         self._send, self._parallel_state, self._progress = send, parallel_state, progress
         self._request_id, self._cancelled = request_id, cancelled
         self._last_step_time: float | None = None
-        self._stopped = False
 
     def __call__(self) -> None:
-        if self._parallel_state.any_in_rank_group(self._cancelled.is_set()):
-            self._stopped = True
+        if self._parallel_state.lockstep.any(self._cancelled.is_set()):
             raise RequestError(CANCELLED_STATUS, "The request was cancelled.")
         now = time.perf_counter()
         if self._parallel_state.leads_rank_group:
@@ -58,8 +55,7 @@ class StepReporter:
 
     def end(self) -> None:
         """Cast the last vote. If this rank failed early, that stops the others at their next step."""
-        if not self._stopped:
-            self._parallel_state.any_in_rank_group(True)
+        self._parallel_state.lockstep.end_request()
 
 
 class Reporter:

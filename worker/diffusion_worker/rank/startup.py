@@ -57,7 +57,8 @@ from diffusion_worker.rank.compilation import Compilation, Guard
 from diffusion_worker.rank.compression import Compression
 from diffusion_worker.rank.fitting.device_limit import DeviceLimit
 from diffusion_worker.rank.fitting.fit import Fit, explain, refusal
-from diffusion_worker.rank.fitting.kept_trials import KeptTrials
+from diffusion_worker.rank.fitting.kept_trials import KeptTrials, subject_of
+from diffusion_worker.rank.fitting.lost_trials import LostTrials
 from diffusion_worker.rank.fitting.memory_profiler import MemoryProfiler
 from diffusion_worker.rank.fitting.trial import TrialRun, set_up_as_measured
 from diffusion_worker.rank.kernels import Proving, QuantizedKernels
@@ -412,13 +413,16 @@ class RankWorker:
         return fit
 
     def _run_trial(self, limit: DeviceLimit, attempt: Attempt) -> Fit | None:
+        subject = [*subject_of(attempt), limit.is_lifted]
+        lost = LostTrials(subject, self._ranks.lockstep, self._restart, self._notify)
         try:
             with self._stopping_other_ranks(attempt):
                 self._load(attempt)
-                self._warm_up(attempt)
+                with failing_as(Reason.WARMUP_FAILED), lost.trying("warm-up"):
+                    self._warm_up(attempt)
                 assert self._profiler
                 run = TrialRun(
-                    self.lanes, self.capabilities, self._profiler, limit, self._ranks, self._commons
+                    self.lanes, self.capabilities, self._profiler, limit, self._ranks, self._commons, lost
                 )
                 with failing_as(Reason.WARMUP_FAILED):
                     return None if self.runner.warmup_skipped else run.measure(attempt, self._pool)

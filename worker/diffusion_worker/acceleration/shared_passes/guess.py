@@ -5,6 +5,7 @@ on the lane's thread, and the helper runs only the model's code between them.
 """
 
 import contextvars
+import traceback
 from collections.abc import Callable
 from concurrent.futures import Executor
 from contextlib import AbstractContextManager, nullcontext
@@ -19,6 +20,7 @@ from diffusion_worker.acceleration.shared_passes.snapshot import Snapshot
 from diffusion_worker.acceleration.step_cache import CacheBranch
 from diffusion_worker.compat import torch_compat
 from diffusion_worker.hooks import Method
+from diffusion_worker.platforms.errors import is_out_of_memory
 
 
 class _Dropped(BaseException):
@@ -33,10 +35,16 @@ class _BlockCall(NamedTuple):
 
 
 class Guess:
-    """One pass with foretold arguments. It ends with an `output`, with an `error`, or by being dropped."""
+    """One pass with foretold arguments. It ends with an `output`, with an `error`, or by being dropped.
 
-    def __init__(self, arguments: Arguments, branch: CacheBranch | None, device_type: str) -> None:
-        self.arguments, self.branch = arguments, branch
+    Unless `falls_back`, running out of memory fails the lane's own pass at once. Were that to go on, its
+    collectives would meet those of the other ranks' guesses.
+    """
+
+    def __init__(
+        self, arguments: Arguments, branch: CacheBranch | None, device_type: str, falls_back: bool
+    ) -> None:
+        self.arguments, self.branch, self._falls_back = arguments, branch, falls_back
         self.finished = False  # It has an output.
         self.output: Any = None
         self.error: Exception | None = None
@@ -72,6 +80,7 @@ class Guess:
             self._take_turn(submit)
         except RuntimeError as error:  # No thread could be started.
             self.error = error
+        self._check_memory()
 
     def waits_for(self, block: nn.Module) -> bool:
         """Whether it has reached this block, and would run it in the modes that this thread is in."""
@@ -87,16 +96,23 @@ class Guess:
                 return forward(*args, **kwargs)
         except Exception as error:
             self.error = error
-            return None
+        self._check_memory()
+        return None
 
     def resume(self, output: Any) -> None:
         """Give it its block's output, and run the model up to the next block."""
         self._take_turn(lambda: self._to_helper.put(_Dropped if self.error else output))
+        self._check_memory()
 
     def drop(self) -> None:
         """End it, if it has not ended yet."""
         while self._waiting:
             self._take_turn(lambda: self._to_helper.put(_Dropped))
+
+    def _check_memory(self) -> None:
+        if self.error and not self._falls_back and is_out_of_memory(self.error):
+            traceback.clear_frames(self.error.__traceback__)  # They hold activations.
+            raise self.error
 
     def _take_turn(self, wake: Callable[[], object]) -> None:
         with self._own_cache():

@@ -270,7 +270,7 @@ class PassSharing:
         """Run a step's first pass, with a guess at each later one beside it."""
         for index, arguments in enumerate(foretold):
             branch = self._cache.branch(name, index + 1) if self._cache else None
-            step.guesses[index] = Guess(arguments, branch, self._device.type)
+            step.guesses[index] = Guess(arguments, branch, self._device.type, self._falls_back)
         step.is_shared = True
         guesses = list(step.guesses.values())
         self.most_passes = max(self.most_passes, len(guesses) + 1)
@@ -290,8 +290,6 @@ class PassSharing:
             traceback.clear_frames(error.__traceback__)  # They hold activations.
             log.debug("A guessed pass failed with %s", type(error).__name__)
             if is_out_of_memory(error):
-                if not self._falls_back:
-                    raise error
                 request.stopped = Separate.OUT_OF_MEMORY
         return output
 
@@ -321,4 +319,4 @@ class PassSharing:
 
     def _all_agree(self, yes: bool) -> bool:
         """The ranks of a rank group compute each pass together, so they must all decide alike."""
-        return not self._ranks.any_in_rank_group(not yes)
+        return not self._ranks.lockstep.any(not yes)

@@ -147,6 +147,7 @@ class CollectiveCoordinator:
     def hold(self) -> None:
         """Call before this thread may issue collectives of its own."""
         if self._layout.splits_requests and not self._in_request:
+            self._parallel_state.lockstep.any(False)  # A rank that has failed by now would never ask.
             self._hold_anew()
 
     def finish(self) -> None:

@@ -84,9 +84,13 @@ class KeptTrials:
         self._limit.least_context = self._recalled.context
 
     def _key(self, attempt: Attempt) -> object:
-        known = attempt.known and (attempt.known.settings, attempt.known.distilled)
-        choices = attempt.use_step_cache, attempt.is_last_resort
-        return [of_plan(attempt.plan), known, choices, self._limit.size, self._limit.is_lifted]
+        return [*subject_of(attempt), self._limit.size, self._limit.is_lifted]
+
+
+def subject_of(attempt: Attempt) -> list[object]:
+    """What tells one attempt's trial from another's."""
+    known = attempt.known and (attempt.known.settings, attempt.known.distilled)
+    return [of_plan(attempt.plan), known, (attempt.use_step_cache, attempt.is_last_resort)]
 
 
 def _requests_of(capabilities: PipelineCapabilities) -> str:
