@@ -84,7 +84,7 @@ def plan(
     try:
         served = manifests.load_served(file, name)
     except Failure as failure:
-        sys.exit(f"{failure} {failure.reason.hint}")
+        sys.exit(_with_hint(failure))
     rate = link_rate or int(quantity(served.spec.accelerator.link_rate or 0)) or _parse_bytes(_PCIE_4)
     if served.pool:
         if model or compute_seconds or passes:
@@ -100,7 +100,7 @@ def plan(
                 spec = validate_spec(fields, Spec).require()
             figures = _plan_report(spec, claims_dir, rate, gpu_memory, compute_seconds, passes)
         except Failure as failure:
-            sys.exit(f"{failure} {failure.reason.hint}{_pvc_hint(spec, failure, takes_model=True)}")
+            sys.exit(_with_hint(failure) + _pvc_hint(spec, failure, takes_model=True))
         report = {"name": served.name, **figures}
         models, as_text = [report], plan_text.report_lines
         if compute_seconds and not report["stepTimes"]:
@@ -110,6 +110,12 @@ def plan(
         each["error"] or (each["recommendation"] and not each["recommendation"]["fits"]) for each in models
     ):
         raise typer.Exit(1)
+
+
+def _with_hint(failure: Failure) -> str:
+    """The message of a broken rule has its hint already."""
+    hint = failure.reason.hint
+    return str(failure) if hint in failure.message else f"{failure} {hint}"
 
 
 def _file_uri(path: Path) -> str:

@@ -95,6 +95,12 @@ def test_context_parallel_ranks_are_told_of_allgather_and_not_of_concurrency():
     assert "maxConcurrentRequests" not in hint
 
 
+def test_ranks_that_gather_are_told_that_more_memory_helps_only_without_that():
+    offload = {"mode": "auto", "layerOptions": {"dit": {"weightTransfer": "allgather"}}}
+    worker = Worker(placement="gathered", offload=offload, parallel={"contextParallelSize": 2})
+    assert "auto without weightTransfer: allgather" in worker.serve(stalled=2 * 7.5).hint
+
+
 def test_a_link_far_below_its_earlier_rate_is_named():
     worker = Worker()
     worker.serve(stalled=0)

@@ -52,10 +52,6 @@ class ParallelState:
         return self._place_in(self.layout.tensor_groups)
 
     @property
-    def context_rank(self) -> int:
-        return self._place_in(self.layout.context_groups)
-
-    @property
     def leads_rank_group(self) -> bool:
         """Whether this is the rank that reports its rank group's progress and sends its output."""
         return self._place_in(self.layout.rank_groups) == 0

@@ -111,6 +111,11 @@ class Advisor:
                 f"{_gain(for_encoders)}, for {as_size(size)} more of device memory. "
                 "cache.promptEmbeddings does the same for repeated prompts."
             )
+        if any(part.role == "dit" and part.placement == "gathered" for part in report.components):
+            return (
+                "Gathered blocks are never resident or compressed. If the device has room for most of the "
+                f"DiT, offload.mode: auto without weightTransfer: allgather could make requests up to {gain}."
+            )
         if not dit or not _offloaded_bytes(dit):
             return f"With more device memory for offload.mode: auto to fill, requests could be up to {gain}."
         memory = as_size(math.ceil(share * _offloaded_bytes(dit)))
