@@ -197,7 +197,7 @@ def test_context_parallel_ranks_share_the_compute_and_with_allgather_the_copies(
 
 def test_a_broken_rule_gives_its_hint_once():
     result = run(TOY, parallel={"contextParallelSize": 2}, cache={"backend": "cache_dit"})
-    assert result.stderr.count("Use cache.backend: first_block or mag_cache") == 1
+    assert result.output.count("Use cache.backend: first_block or mag_cache") == 1
 
 
 def test_compute_seconds_says_when_nothing_is_streamed():
