@@ -54,6 +54,7 @@ def prepare_libraries(packages: Collection[str]) -> None:
     holds for the process.
     """
     warnings.filterwarnings("ignore", ".*weight_norm` is deprecated")  # diffusers' audio models use it.
+    warnings.filterwarnings("ignore", ".*all_gather_tensor` is deprecated")  # Its sharders use this one.
     if "diffusers" in sys.modules:
         return
     if version("torch").endswith("+cpu"):  # It cannot use Triton, but would load its 70 MiB if it found it.
