@@ -174,9 +174,10 @@ def test_helios_takes_sigmas(saved):
 
 
 @pytest.mark.exhaustive
-def test_ltx_runs_without_guidance(saved):
-    family = FAMILIES["modular-ltx-video"]
-    with served(saved("modular-ltx-video")) as worker:
+@pytest.mark.parametrize("name", ["modular-ltx-video", "modular-hunyuan-video-15"])
+def test_blocks_that_need_a_negative_prompt_run_without_guidance(name, saved):
+    family = FAMILIES[name]
+    with served(saved(name)) as worker:
         ours = output(worker, family, "text2video", guidance_scale=1)
     # Diffusers fails at a scale of exactly 1.
     theirs = plain(load_plain(worker.folder), family.arguments | {"guidance_scale": 1.0001})

@@ -198,6 +198,11 @@ def test_ranks_that_run_a_request_together_never_run_it_again():
     assert len(replace(ROOM, may_rerun=False).loans_for(RequestSize(200, 1, 1))) == 1
 
 
+def test_such_ranks_borrow_all_that_there_is_for_files_that_were_not_measured():
+    room = replace(ROOM, may_rerun=False, has_further_files=True)
+    assert room.loans_for(RequestSize(100, 1, 1)) == [Loan(ROOM.evictable, 1)]
+
+
 def test_batches_share_out_the_labels_and_never_repeat_a_seed():
     parts = batches.split(RequestParams("generate", {"class_labels": [1, 2, 3], "batch_size": 3}, 7), 2)
     assert [part.arguments for part in parts] == [

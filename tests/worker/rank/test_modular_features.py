@@ -35,6 +35,7 @@ from tests.worker.harness import (
     reasons,
     started,
 )
+from tests.worker.in_process import Served, noise, png
 from tests.worker.rank.auto import LIMITED, MIB, auto
 from tests.worker.rank.concurrency import request
 from tests.worker.rank.test_several_models import send_to_disk
@@ -261,3 +262,15 @@ def test_a_pool_switches_between_modular_and_standard_members_and_wakes_them(sav
             pixels = rank.run(family, request(arguments_of(family)))
             assert levels_apart(pixels.astype(int), expected(family)) <= 1
             assert rank.tiers[family] == "device"
+
+
+@pytest.mark.exhaustive
+def test_references_that_do_not_fit_get_a_400_and_the_worker_goes_on(saved, expected):
+    name, serving = "modular-flux2-klein", {"serving": {"defaults": {"size": "64x64"}}}
+    with started(saved(name), **auto(256 * MIB) | serving) as rank_worker:
+        fields = auto(1.5 * rank_worker.report().budget.peak_bytes) | serving
+    with started(saved(name), **fields) as rank_worker:
+        references = [png(noise(seed, (512, 512))) for seed in range(4)]
+        refusal = Served(saved(name), rank_worker, fields).refusal({"image": references}, size="64x64")
+        assert "send fewer or smaller files" in refusal
+        assert difference(generate(rank_worker, arguments_of(name)), expected(name)) <= TOLERANCE

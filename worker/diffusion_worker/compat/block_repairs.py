@@ -30,11 +30,17 @@ def _wrap_blocks(pipeline: Any, class_name: str, name: str, repair: Method, undo
 
 
 def _without_guidance(pipeline: Any, undo: ExitStack) -> None:
-    """Wan's and LTX's blocks fail without a negative prompt, and encode it only if the first guider is on."""
+    """Some blocks encode the negative prompt only if the first guider is on, and then fail without it."""
 
     def encode_both(encode: Method, **arguments: Any) -> Any:
         return encode(**arguments | {"prepare_unconditional_embeds": True})
 
+    def leave_empty(write: Method, state: Any, own: Any) -> None:
+        for name in [name for name in vars(own) if name.startswith("prompt_embeds")]:
+            vars(own).setdefault(f"negative_{name}", None)
+        write(state, own)
+
+    _wrap_blocks(pipeline, "HunyuanVideo15TextEncoderStep", "set_block_state", leave_empty, undo)
     for name in ("WanTextEncoderStep", "LTXTextEncoderStep"):
         _wrap_blocks(pipeline, name, "encode_prompt", encode_both, undo)
 

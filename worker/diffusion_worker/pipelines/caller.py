@@ -50,6 +50,15 @@ class Call:
     crop: MaskCrop | None = None  # If set, `params` hold only the part of the image that is repainted.
 
     @property
+    def has_further_files(self) -> bool:
+        """Whether it has more files than a trial, which has one for each required input."""
+        given, form = self.params.arguments, self.form
+        several = (arg for arg in form.inputs if arg.media.several and arg.key in given)
+        return any(arg.key in given for arg in form.optional) or any(
+            len(arg.items(given[arg.key])) > 1 or arg.media.kind == "reference" for arg in several
+        )
+
+    @property
     def may_guide(self) -> bool:
         defaults = {name: parameter.default for name, parameter in self.form.declared.items()}
         return asks_for_guidance({**defaults, **self.params.arguments})

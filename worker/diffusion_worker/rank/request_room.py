@@ -58,6 +58,7 @@ class RequestRoom:
     may_rerun: bool  # False if ranks run a request together, since one alone may run out of memory.
     reserved: int = 0  # The part of `free` that the measured request takes on all lanes together.
     unplanned: int = 0  # What this request's LoRAs take beyond the measured one's.
+    has_further_files: bool = False  # This request has references or other files that were not measured.
 
     def bytes_for(self, size: RequestSize) -> int:
         """What other models must leave free for a request. A smaller one's encoders may take no less."""
@@ -72,6 +73,8 @@ class RequestRoom:
         is_measured = one * batch <= 1 and not self.unplanned
         shortfall = 0 if is_measured else self.cost.bytes_at(max(1, one * batch)) - free
         expected, most = Loan(max(0, min(shortfall, self.evictable)), batch), Loan(self.evictable, 1)
+        if self.has_further_files and not self.may_rerun:
+            return [most]
         return [expected, most] if self.may_rerun and expected != most else [expected]
 
     @property

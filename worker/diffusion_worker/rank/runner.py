@@ -183,8 +183,8 @@ class PipelineRunner:
         self._check_device(error)
         if self.room and is_out_of_memory(error) and not self._platform.memory().has_neighbours():
             message = (
-                "This request is too large for the worker's GPU. Ask for a smaller size or fewer frames. "
-                "/v1/models gives the largest that is expected to fit."
+                "This request is too large for the worker's GPU. Ask for a smaller size or fewer frames, or "
+                "send fewer or smaller files. /v1/models gives the largest size that is expected to fit."
             )
             return RequestError(400, message, "size", Reason.DEVICE_OUT_OF_MEMORY.value)
         return blame.to_request_error(error, params)
@@ -192,7 +192,9 @@ class PipelineRunner:
     def _call(self, call: Call) -> Output:
         """Read the request's LoRAs while the other lanes run, and then call the pipeline."""
         with self.loras.taken(call.params) as stack:
-            room = self.room and replace(self.room, unplanned=stack.unplanned_bytes)
+            room = self.room and replace(
+                self.room, unplanned=stack.unplanned_bytes, has_further_files=call.has_further_files
+            )
             self.dits_run.clear()
             try:
                 output = self._call_within(replace(call, params=stack.params), room)
