@@ -45,6 +45,10 @@ def for_links(links: Mapping[str, str]) -> Pins:
     return tuple(pin for pin in found if re.fullmatch(f"hf://{uri.HubModel.pattern}=[0-9a-f]{{40}}", pin))
 
 
+def links_only(pins: Sequence[str]) -> Pins:
+    return for_links(of_links(pins))
+
+
 def of_model(model: Model, commits: Mapping[str, str], links: Mapping[str, str]) -> Pins:
     """The pins that give the model's URIs and links these commits."""
     own = tuple(commits.get(text, "") for text in movable(model))

@@ -157,6 +157,8 @@ class Report(Record):
     pins: list[Name] | None = Field(None, max_length=MAX_ENTRIES)
     # From a preflight: the commit of each repository that a modular index names.
     links: dict[Name, Name] | None = Field(None, max_length=MAX_ENTRIES)
+    # From a worker: it was given no commit for one of those repositories, and resolves that itself.
+    unpinned_links: bool | None = None
     percent: Count | None = None  # Of the current stage, where that is known.
     host_bytes: Count | None = None  # The host memory that the weights are planned to need.
     # The part of that which lets resident blocks leave the device for a large request.

@@ -228,13 +228,14 @@ def _unused_model_fields(model: Model, caches_its_start: bool) -> Iterator[tuple
     uris = [uri.parse(text) for text in model.uris]
     downloads = model.asks_for_modular or any(each.is_downloaded for each in uris)
     uses_the_hub = model.asks_for_modular or any(isinstance(each, uri.HubModel) for each in uris)
+    links = "a modular pipeline's index names a repository"
     if model.token_secret_ref and not uses_the_hub:
-        yield "tokenSecretRef", "unless a uri is hf://, or a modular pipeline's index names a repository."
+        yield "tokenSecretRef", f"unless a uri is hf://, or {links}."
     if model.credentials_secret_ref and not any(isinstance(each, uri.BucketModel) for each in uris):
         yield "credentialsSecretRef", "unless a uri names a bucket. For the Hub, use model.tokenSecretRef."
     if model.cache_claim_name and not (downloads or caches_its_start):
         uses = "offload.mode: auto, accelerator.memoryBudget or compile"
-        yield "cacheClaimName", f"unless a uri is hf:// or names a bucket, or the spec has {uses}."
+        yield "cacheClaimName", f"unless a uri is hf:// or names a bucket, {links}, or the spec has {uses}."
     if model.cache_max_size is not None and not (downloads and model.cache_claim_name):
         yield "cacheMaxSize", "unless downloads are kept in model.cacheClaimName."
     if model.variant and model.config_uri and not any(each.uri for each in model.components.values()):

@@ -141,7 +141,9 @@ def preflight(
     claims_dir: ClaimsDir = _CLAIMS_DIR,
     cache_dir: CacheDir = _CACHE_DIR,
     fetch: Annotated[bool, typer.Option("--fetch", help="Download the model, not only its headers.")] = False,
-    resolve_only: Annotated[bool, typer.Option("--resolve-only", help="Only find its commits.")] = False,
+    resolve_only: Annotated[
+        bool, typer.Option("--resolve-only", help="Only find its commits. A modular pipeline is checked too.")
+    ] = False,
     pinned: Pinned = None,
     memory_limit: Annotated[
         int | None, typer.Option(help="The bytes of host memory that a worker gets.")
@@ -162,7 +164,7 @@ def preflight(
         _api_keys(spec)
         folders = Folders(claims_dir, cache_dir.expanduser())
         if resolve_only:
-            report = checks.resolve_commit(spec, pins.decode(pinned))
+            report = checks.resolve_commit(spec, folders, pins.decode(pinned))
         else:
             if spec.serving.job_store.uri:
                 asyncio.run(JobSetup.open(name, spec.serving.job_store, claims_dir).store.check())

@@ -1,50 +1,47 @@
 """The preflight, which the operator runs before a rollout to find out whether a worker would start."""
 
-import logging
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from diffusion_api import pins
+from diffusion_api import pins, uri
 from diffusion_api.pins import Pins
 from diffusion_api.reasons import Failure, is_transient
 from diffusion_api.report import Report, Stage
-from diffusion_api.spec import WorkerSpec
+from diffusion_api.spec import Model, WorkerSpec
 from diffusion_worker.compat.optional_imports import optional_packages, prepare_libraries
 from diffusion_worker.config import WorkerConfig
 from diffusion_worker.sources import lora_folder, model_files
 from diffusion_worker.sources.base import Folders
 from diffusion_worker.sources.model_files import ModelFiles
-from diffusion_worker.sources.pipeline_index import MODULAR_INDEX
+from diffusion_worker.sources.pipeline_index import MODULAR_INDEX, STANDARD_INDEX
 from diffusion_worker.sources.registry import source_for
 
-log = logging.getLogger(__name__)
 
+def resolve_commit(spec: WorkerSpec, folders: Folders, known: Pins = ()) -> Report:
+    """A report that has only the model's current revision, and the pins that follow the `known` ones.
 
-def resolve_commit(spec: WorkerSpec, known: Pins = ()) -> Report:
-    """A report that has only the model's current revision, and the pins that follow the `known` ones."""
+    A modular pipeline's commits depend on which components it uses, so that is checked in full.
+    """
     revision = source_for(spec.model.uri).current_revision()
-    found = _next_pins(spec, known)
-    links = _link_commits(WorkerConfig.resolve(spec, revision, (*known, *found)))
+    if _is_remote_and_modular(spec.model):
+        return check(spec, folders, fetch=False, known=known)
     return Report(
-        stage=Stage.FETCHING, revision=revision, pins=found or None, links=links or None, fallback_reasons=[]
+        stage=Stage.FETCHING, revision=revision, pins=_next_pins(spec, known) or None, fallback_reasons=[]
     )
 
 
-def _link_commits(config: WorkerConfig) -> dict[str, str]:
-    """The commits of what a modular index names. A worker reports any fault in the model itself."""
-    model = config.model
-    with tempfile.TemporaryDirectory() as scratch:
-        folders = Folders(Path(scratch), Path(scratch))  # Such a Job mounts no PVC.
-        try:
-            if MODULAR_INDEX in source_for(model.config_uri or model.uri).list_files(folders):
-                return model_files.fetch_headers(
-                    model, folders, Path(scratch), config.link_commits
-                ).link_commits
-        except Failure as failure:
-            log.info("The model's index was not read. %s", failure)
-    return {}
+def _is_remote_and_modular(model: Model) -> bool:
+    """A Job that only resolves has no PVC, and runs no init container that could fill another volume."""
+    if all(uri.parse(text).is_downloaded for text in model.uris):
+        with tempfile.TemporaryDirectory() as scratch, suppress(Failure):  # A worker will report it.
+            names = source_for(model.config_uri or model.uri).list_files(
+                Folders(Path(scratch), Path(scratch))
+            )
+            return MODULAR_INDEX in names and STANDARD_INDEX not in names
+    return False
 
 
 def _next_pins(spec: WorkerSpec, known: Pins) -> list[str]:

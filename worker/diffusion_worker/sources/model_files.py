@@ -74,12 +74,8 @@ class ModelFiles:
 
     @property
     def link_commits(self) -> dict[str, str]:
-        """The commit that was read of each branch or tag that the index names."""
-        return {
-            found.link.uri: found.revision
-            for found in self.linked.values()
-            if found.link and found.revision and uri.parse(found.link.uri).revision_can_move
-        }
+        """The commit that was read of each repository that the index names."""
+        return {each.link.uri: each.revision for each in self.linked.values() if each.link and each.revision}
 
 
 def _paths(locations: Mapping[str, WeightsLocation]) -> dict[str, Path]:
@@ -87,11 +83,16 @@ def _paths(locations: Mapping[str, WeightsLocation]) -> dict[str, Path]:
 
 
 def fetch(
-    model: Model, folders: Folders, progress: Progress, link_commits: Mapping[str, str] = {}
+    model: Model,
+    folders: Folders,
+    progress: Progress,
+    link_commits: Mapping[str, str] = {},
+    on_unpinned: Callable[[], object] = lambda: None,
 ) -> ModelFiles:
     """Everything, whole. What is in the cache is kept from pruning: see `cache_ledger.hold`.
 
-    `link_commits` pins the repositories that a modular index names.
+    `link_commits` pins the repositories that a modular index names. If it lacks one, `on_unpinned` is
+    called as soon as that is known.
     """
     lora_count = sum(uri.parse(lora.uri).is_downloaded for lora in model.loras)
     download_count = sum(uri.parse(text).is_downloaded for text in model.fixed_uris)
@@ -114,12 +115,17 @@ def fetch(
                 raise
             return failure
 
+    def expect(links: Collection[HubLink]) -> None:
+        overall.expect_linked(len(links))
+        if any(link.uri not in link_commits for link in links):
+            on_unpinned()
+
     hub_download.remove_partial_files(folders.cache)
     loras = _side_by_side(lora_or_failure, model.loras)
     missing = {
         lora.name: why for lora, why in zip(model.loras, loras, strict=True) if isinstance(why, Failure)
     }
-    files = _gather(model, folders, whole, link_commits, overall.expect_linked)
+    files = _gather(model, folders, whole, link_commits, expect)
     if download_count or files.linked:
         _prune(model, folders)
     return replace(
@@ -208,14 +214,15 @@ def _gather(
     folders: Folders,
     get: _Fetch,
     link_commits: Mapping[str, str],
-    expect_linked: Callable[[int], None],
+    expect: Callable[[Collection[HubLink]], None],
 ) -> ModelFiles:
-    """All but the LoRAs."""
+    """All but the LoRAs. `expect` is told which links will be fetched, before any weights if it can be."""
     replaced = {name: override for name, override in model.components.items() if override.uri}
 
     def needed(index: PipelineIndex, names_in: NamesIn) -> Collection[str]:
         used = needed_components.find(index.in_standard_form(names_in, replaced), model, folders.cache)
-        expect_linked(len(used.intersection(index.links(names_in, not model.config_uri))))
+        links = index.links(names_in, weights=not model.config_uri)
+        expect([link for name, link in links.items() if name in used and name not in replaced])
         return used
 
     with _naming_unreadable_files():
@@ -242,10 +249,14 @@ def _gather(
                 _has_config(own.path) or links[name].file or name not in index.links(names_in, False)
             ):
                 del links[name]
-        for name in sorted(links.keys() & needed(index, names_in)) if links else ():
-            text = _at_its_commit(links[name].uri, link_commits, origin, base.revision)
+        links = (
+            {name: links[name] for name in sorted(links.keys() & needed(index, names_in))} if links else {}
+        )
+        expect(links.values())
+        for name, link in links.items():
+            text = _at_its_commit(link.uri, link_commits, origin, base.revision)
             weights = not checkpoint and name not in components
-            linked[name] = _linked(index.entries[name], links[name], text, model.variant, weights, get)
+            linked[name] = _linked(index.entries[name], link, text, model.variant, weights, get)
     revision = checkpoint.revision if checkpoint else base.revision
     return ModelFiles(
         base.path, revision, (), base.headers_only, folders.claims, checkpoint, components, linked=linked

@@ -5,6 +5,7 @@ import logging
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import TypeVar
 
 from diffusion_api import uri
@@ -36,10 +37,11 @@ def start_fetch(
     lease: Lease,
     inspect: Callable[[ModelFiles], T],
     on_report: Callable[[Report], None],
+    on_unpinned: Callable[[], None],
     on_fetched: Callable[[ModelFiles, T], None],
     on_failure: Callable[[Failure], None],
 ) -> None:
-    """`inspect` may read the files, since it runs on the thread. The other three run on the event loop."""
+    """`inspect` may read the files, since it runs on the thread. The others run on the event loop."""
     model = config.model
     on_loop, last_percent = asyncio.get_running_loop().call_soon_threadsafe, None
 
@@ -54,7 +56,9 @@ def start_fetch(
             try:
                 if any(uri.parse(text).is_downloaded for text in model.fixed_uris):
                     progress(0)
-                files = model_files.fetch(model, folders, progress, config.link_commits)
+                files = model_files.fetch(
+                    model, folders, progress, config.link_commits, partial(on_loop, on_unpinned)
+                )
                 _check_lora_folder(model, folders)
                 found = inspect(files)
             except Failure as failure:

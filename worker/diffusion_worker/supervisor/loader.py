@@ -125,6 +125,10 @@ class Loader:
             if model.key in self.models:
                 model.reporter.publish(report)
 
+        def on_unpinned() -> None:
+            model.reporter.unpinned_links = True
+            on_report(model.reporter.report)
+
         def on_fetched(files: ModelFiles, packages: frozenset[str]) -> None:
             self._end_fetch(model)
             model.files = files
@@ -139,7 +143,9 @@ class Loader:
 
         self._fetching.add(model)
         inspect = partial(self._pod.inspect, model)
-        start_fetch(model.config, self._folders, model.lease, inspect, on_report, on_fetched, on_failure)
+        start_fetch(
+            model.config, self._folders, model.lease, inspect, on_report, on_unpinned, on_fetched, on_failure
+        )
 
     def _end_fetch(self, model: LoadedModel) -> None:
         self._fetching.remove(model)

@@ -15,17 +15,19 @@ log = logging.getLogger(__name__)
 
 
 class Reporter:
-    """It adds to each report how long the stages of the start have taken."""
+    """It adds to each report how long the stages of the start have taken, and what the fetch found."""
 
     def __init__(self, termination_log: Path | None = None, model: str | None = None) -> None:
         """`model` is the name of a pool's member, if the report is that member's and not the worker's."""
         self.report = Report(stage=Stage.STARTING, fallback_reasons=[])
         self.clock = StageClock(time.time() if model else psutil.Process().create_time())
+        self.unpinned_links: bool | None = None
         self._termination_log, self._fields = termination_log, {"model": model} if model else {}
 
     def update(self, report: Report) -> None:
         """Keep a report whose stage has not changed."""
-        self.report = report.model_copy(update={"stage_seconds": self.clock.seconds})
+        added = {"stage_seconds": self.clock.seconds, "unpinned_links": self.unpinned_links}
+        self.report = report.model_copy(update=added)
 
     def publish(self, report: Report) -> None:
         if report.stage != self.report.stage:

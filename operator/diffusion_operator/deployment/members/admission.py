@@ -77,7 +77,7 @@ class Admission:
         if pods.rollout.preflight:
             model = pins.apply(spec.model, commit, carried)
             checked = validate_membership(pods.of_pool, spec.model_copy(update={"model": model})).require()
-            outcome = await self._preflight(member, pods, checked, pins.for_links(pins.of_links(carried)))
+            outcome = await self._preflight(member, pods, checked, pins.links_only(carried))
             if isinstance(outcome, PreflightPending):
                 self._checking.add(member.name)
                 self._state.requeue_delays.append(outcome.requeue_after)

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from diffusion_api.live_config import ModelEntry
 from diffusion_api.report import Report, Stage
-from diffusion_kube.objects import Object, condition, seconds
-from diffusion_kube.pods import is_live, is_ready, is_running
+from diffusion_kube.objects import Object, condition, dig, seconds
+from diffusion_kube.pods import is_live, is_ready, is_running, worker_status
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,13 @@ class PodView:
         if self.report:
             return self.report.stage
         return Stage.STARTING if is_running(self.pod) else "Pending"
+
+    @property
+    def has_unpinned_links(self) -> bool:
+        """Whether its worker says so, or said so before it last ended."""
+        ends = (dig(worker_status(self.pod), key, "terminated", "message") for key in ("state", "lastState"))
+        reports = [self.report] if self.report else map(Report.parse, filter(None, ends))
+        return any(report and report.unpinned_links for report in reports)
 
     def serves(self, entry: ModelEntry) -> bool:
         return bool(self.report and self.report.live_digest == entry.digest and not self.report.live_error)

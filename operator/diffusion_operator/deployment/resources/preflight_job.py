@@ -50,6 +50,7 @@ class JobConfig(NamedTuple):
     pins: Pins = ()  # Those that are known already.
     at_zero: bool = False  # The resource has a Deployment but no worker that would try the change.
     in_pool: InPool | None = None  # Set if the resource is a pool.
+    has_links: bool = False  # A worker has found that the model's index names repositories.
 
 
 def member_of(job_or_pod: Object) -> str | None:
@@ -79,12 +80,13 @@ def job(config: JobConfig, protects: bool, attempt: int, last: Finding | None) -
     """The Job's manifest. `last` is the previous attempt's failure.
 
     It only resolves the commit, unless it `protects` a config that works, the resource is at zero replicas,
-    the pods must be sized, or it is a pool's.
+    the pods must be sized, it is a pool's, or the pipeline is known to be modular.
     """
-    resource, spec, image, settings, known, at_zero, in_pool = config
+    resource, spec, image, settings, known, at_zero, in_pool, has_links = config
     revision = ResolvedRevision(image, pins=known)
+    is_modular = has_links or spec.model.asks_for_modular
     # While more URIs lack a commit than one Job can report, the check waits for a later Job.
-    checks = protects or at_zero or is_sized(spec) or in_pool is not None or spec.model.asks_for_modular
+    checks = protects or at_zero or is_sized(spec) or in_pool is not None or is_modular
     full = checks and len(pins.movable(spec.model)) - len(pins.listed(known)) <= pins.PER_REPORT
     name, kind = resource["metadata"]["name"], kind_of(resource)
     inputs = TemplateInputs(name, in_pool.pods if in_pool else spec, ResolvedRevision(image))

@@ -37,7 +37,16 @@ class RevisionResolver:
             return await self._check_pool_change(state, spec, image)
         wanted, record = config_hash(state.key.name, spec, image), RolloutRecord.on(deployment)
         if annotation(deployment, metadata.CONFIG_HASH) == wanted:
-            return await self._check_pod_change(state, spec, deployed_revision(deployment, image))
+            deployed = deployed_revision(deployment, image)
+            # After a skipped preflight or a rollback, the status says that something is amiss.
+            may_pin = (
+                spec.rollout.preflight
+                and not deployed.preflight_skipped
+                and not (record and record.rolled_back)
+            )
+            if may_pin and any(view.has_unpinned_links for view in state.workers.updated):
+                return await self._pin_links(state, spec, deployed)
+            return await self._check_pod_change(state, spec, deployed)
         if record and record.saved.config_hash == wanted:  # The spec has gone back to what was Ready.
             sizing = Sizing.on(record.saved.template)
             needs = sizing.needs if sizing else None
@@ -82,7 +91,7 @@ class RevisionResolver:
         """Only new LoRAs are resolved. The pods keep their sizes too, unless they are replaced anyway."""
         kept, carried = before.revision, live_change.carried_pins(before.entry, spec.model)
         pinned = pins.apply(spec.model, kept.commit, carried)
-        links = pins.for_links(pins.of_links(kept.pins))
+        links = pins.links_only(kept.pins)
         outcome = await self._check_config(
             state, spec.model_copy(update={"model": pinned}), kept.image, links
         )
@@ -133,16 +142,37 @@ class RevisionResolver:
         lacks_sizes = is_sized(spec) and not revision.needs
         if not lacks_sizes and not (at_risk and decision.changes_what_a_preflight_sees(change, workers)):
             return revision
+        return await self._check_again(state, spec, revision)
+
+    async def _pin_links(
+        self, state: ReconcileState, spec: Spec, revision: ResolvedRevision
+    ) -> ResolvedRevision | PreflightPending:
+        """A new resource may start with no Job that reads its model, and a worker then finds its links."""
+        outcome = await self._check_again(state, spec, revision, has_links=True)
+        if isinstance(outcome, PreflightPending) or outcome.pins != revision.pins:
+            return outcome
+        why = f"Each worker resolves the repositories that the index names itself. {outcome.preflight_skipped or ''}"
+        return replace(outcome, preflight_skipped=why.strip())
+
+    async def _check_again(
+        self, state: ReconcileState, spec: Spec, revision: ResolvedRevision, has_links: bool = False
+    ) -> ResolvedRevision | PreflightPending:
+        """The commits stay. Only links that had none may gain one."""
         spec = spec.model_copy(update={"model": pins.apply(spec.model, revision.commit)})
-        outcome = await self._run_preflight(state, spec, revision.image, revision.pins)
+        outcome = await self._run_preflight(state, spec, revision.image, revision.pins, has_links=has_links)
         if isinstance(outcome, PreflightPending):
             return outcome
-        return replace(
-            outcome, commit=revision.commit, pins=revision.pins, needs=outcome.needs or revision.needs
-        )
+        kept = pins.listed(revision.pins) + pins.links_only((*outcome.pins, *revision.pins))
+        return replace(outcome, commit=revision.commit, pins=kept, needs=outcome.needs or revision.needs)
 
     async def _run_preflight(
-        self, state: ReconcileState, spec: Spec, image: str, known: Pins = (), in_pool: InPool | None = None
+        self,
+        state: ReconcileState,
+        spec: Spec,
+        image: str,
+        known: Pins = (),
+        in_pool: InPool | None = None,
+        has_links: bool = False,
     ) -> ResolvedRevision | PreflightPending:
         resource, pods = state.resource, in_pool.pods if in_pool else spec
         if not state.preflight_pods:
@@ -152,7 +182,7 @@ class RevisionResolver:
             manifest = workload.deployment(resource, pods, revision, template)
             await self._client.apply(DEPLOYMENT, state.key, manifest, dry_run=True)
         job, protects = (
-            self._job_config(state, spec, image, known)._replace(in_pool=in_pool),
+            self._job_config(state, spec, image, known)._replace(in_pool=in_pool, has_links=has_links),
             state.has_something_to_lose,
         )
         outcome = await preflight.run(self._client, job, protects, state.preflight_pods, state.now)
@@ -171,7 +201,7 @@ def _probe(state: ReconcileState, pods: PoolPodSpec) -> tuple[str, Spec, Pins] |
         own = validate_spec(entry.fields, Spec).spec
         if own and not missing_claims(pods.of_pool, own):
             pinned = own.model_copy(update={"model": pins.apply(own.model, entry.commit, entry.pins)})
-            return entry.name, member_spec(pods.of_pool, pinned), pins.for_links(pins.of_links(entry.pins))
+            return entry.name, member_spec(pods.of_pool, pinned), pins.links_only(entry.pins)
     return None
 
 
