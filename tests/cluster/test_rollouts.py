@@ -1,6 +1,8 @@
 """Changes that replace workers: no request is lost, one commit is served, and upgrades go one at a time."""
 
 import itertools
+import json
+import shutil
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -8,8 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
-from diffusion_kube.objects import DEPLOYMENT, JOB, POD
-from diffusion_operator.deployment.resources.metadata import UPGRADING_LABEL
+from diffusion_kube.objects import DEPLOYMENT, JOB, POD, annotation
+from diffusion_operator.deployment.resources.metadata import PINS, UPGRADING_LABEL
+from diffusion_worker.sources.pipeline_index import MODULAR_INDEX
 from tests.cluster.harness import ADDRESS, WORKER_IMAGE, requests_of, stand_in, worker_env
 from tests.mock_hub import REPO, Hub, contents
 from tests.support import TOY, eventually
@@ -82,6 +85,27 @@ def test_a_gated_model_waits_for_its_token_and_stays_at_one_commit(space):
     assert [worker["revision"] for worker in status["workers"]] == [first] * 2
     logs = space.kubectl("logs -l app.kubernetes.io/instance=a --tail=-1").stdout
     assert hub.token not in str([status, logs, space.find(POD, "a")])
+
+
+def test_a_repository_that_an_index_on_a_pvc_names_is_pinned(space, saved):
+    folder = shutil.copytree(saved("modular-flux"), space.cluster.folder.parent / "models/linked")
+    index = json.loads((folder / MODULAR_INDEX).read_text())
+    index["vae"][2] |= {"pretrained_model_name_or_path": REPO, "subfolder": None}
+    (folder / MODULAR_INDEX).write_text(json.dumps(index))
+    space.cluster.script("chmod", "-R", "a+rX", folder)
+    with Hub(contents(folder / "vae"), ADDRESS) as hub:
+        shutil.rmtree(folder / "vae")
+        spec = {"model": {"uri": "pvc://models/linked"}, "offload": None, "rollout": {"preflight": True}}
+        space.deploy("a", **spec, **stand_in(HF_ENDPOINT=hub.url))
+
+        def pinned():
+            return annotation(space.get(DEPLOYMENT, "a"), PINS)
+
+        assert eventually(pinned, 240) == f"hf://{REPO}={hub.main}"
+        hub.publish({})  # A worker that followed the branch would now find no VAE.
+        space.wait("a")
+        (worker,) = space.workers("a").values()
+    assert f"--pins={pinned()}" in worker["spec"]["containers"][0]["args"]
 
 
 @pytest.mark.exhaustive

@@ -14,7 +14,9 @@ from diffusion_operator.deployment.resources import metadata
 from diffusion_worker.__main__ import app
 from diffusion_worker.sources.hub import HubSource
 from tests.operator.fake_cluster import COMMIT, OTHER_MODEL, report
+from tests.operator.rollout.steps import crash, pass_preflight
 
+UNPINNED = report(unpinned_links=True)
 LORA = {"name": "a", "uri": "hf://loras/a"}
 COMPOSED = {
     "uri": "hf://owner/file",
@@ -141,10 +143,8 @@ async def test_a_restart_checks_the_pins_and_keeps_them(cluster, run_jobs):
 
 
 async def test_the_repositories_that_an_index_names_are_pinned_until_the_config_changes(cluster):
-    async def pass_preflight(commit):
-        cluster.finish_preflight(report(links={"hf://owner/vae@v1": commit, "hf://a/b": "$(HF_TOKEN)"}))
-        await cluster.reconcile()
-        cluster.client.remove(POD, "preflight")
+    async def pins_after(commit):
+        await pass_preflight(cluster, report(links={"hf://owner/vae@v1": commit, "hf://a/b": "$(HF_TOKEN)"}))
         cluster.run_worker(says=report(live_digest="any"))
         await cluster.reconcile()
         return option(cluster.worker_container(), "pins")
@@ -152,18 +152,68 @@ async def test_the_repositories_that_an_index_names_are_pinned_until_the_config_
     pinned = f"hf://owner/vae@v1={'1' * 40}"
     await cluster.apply(model={"uri": "pvc://m/h3", "workflows": ["t2va"]})
     assert "--resolve-only" not in job_container(cluster)["args"]
-    assert await pass_preflight("1" * 40) == pinned
+    assert await pins_after("1" * 40) == pinned
     await cluster.apply(
         podTemplate={"metadata": {"annotations": {"kubectl.kubernetes.io/restartedAt": "now"}}}
     )
     assert option(job_container(cluster), "pins") == pinned
-    assert await pass_preflight("2" * 40) == pinned
+    assert await pins_after("2" * 40) == pinned
     template = cluster.deployment()["spec"]["template"]
     await cluster.apply(serving={"defaults": {"steps": 3}})
     assert option(job_container(cluster), "pins") == pinned
-    assert (await pass_preflight("2" * 40), cluster.deployment()["spec"]["template"]) == (pinned, template)
+    assert (await pins_after("2" * 40), cluster.deployment()["spec"]["template"]) == (pinned, template)
     await cluster.apply(quantization="int8")
-    assert await pass_preflight("2" * 40) == f"hf://owner/vae@v1={'2' * 40}"
+    assert await pins_after("2" * 40) == f"hf://owner/vae@v1={'2' * 40}"
+
+
+@pytest.fixture
+async def unpinned(cluster):
+    """A new resource that needed no preflight. Its worker has found that the index names a repository."""
+    await cluster.apply(model={"uri": "pvc://m/h3", "cacheClaimName": "cache"})
+    assert not cluster.client.all(JOB)
+    cluster.run_worker(says=UNPINNED)
+    await cluster.reconcile()
+    return cluster
+
+
+async def test_the_links_that_a_worker_finds_are_pinned_by_a_preflight(unpinned):
+    assert unpinned.state() == "Reconciling PreflightRunning"
+    await pass_preflight(unpinned, report(links={"hf://owner/vae": COMMIT}))
+    await unpinned.reconcile()  # The old worker still runs.
+    assert option(unpinned.worker_container(), "pins") == f"hf://owner/vae={COMMIT}"
+    await unpinned.roll_out()
+    assert not unpinned.client.all(JOB)
+
+
+async def test_a_worker_that_has_ended_still_gets_its_links_pinned(cluster):
+    await cluster.apply()
+    message = report("Fetching", "CacheNotWritable", unpinned_links=True).to_json().decode()
+    cluster.run_worker(ready=False, state={"terminated": {"exitCode": 1, "message": message}})
+    cluster.reports.clear()
+    await cluster.reconcile()
+    assert "--resolve-only" not in job_container(cluster)["args"]
+
+
+async def test_links_that_a_preflight_does_not_pin_are_told_and_no_other_job_runs(unpinned):
+    await pass_preflight(unpinned, report())
+    await unpinned.reconcile()
+    assert "the index names itself" in unpinned.message() and not unpinned.client.all(JOB)
+
+
+async def test_a_rollback_of_the_pinned_workers_starts_no_other_job(unpinned):
+    await pass_preflight(unpinned, report(links={"hf://owner/vae": COMMIT}))
+    crash(unpinned, 3, "ModelNotFound")
+    await unpinned.reconcile()
+    unpinned.run_worker(says=UNPINNED)
+    await unpinned.reconcile()
+    assert (unpinned.state(), unpinned.client.all(JOB)) == ("Stalled RolledBack", [])
+
+
+async def test_links_stay_unpinned_if_the_preflight_is_off(cluster):
+    await cluster.apply(rollout={"preflight": False})
+    cluster.run_worker(says=UNPINNED)
+    await cluster.reconcile()
+    assert (cluster.state(), cluster.client.all(JOB)) == ("Ready RolledOut", [])
 
 
 async def test_a_model_on_a_pvc_gets_its_cache_claim_once_its_index_names_a_repository(cluster):

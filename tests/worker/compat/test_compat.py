@@ -50,6 +50,7 @@ ALWAYS = [
     "transformers.core_model_loading:WeightConverter",
     "transformers.core_model_loading:dot_natural_key",
     "transformers.core_model_loading:rename_source_key",
+    "transformers:PreTrainedConfig._attn_implementation",
     "transformers:PreTrainedTokenizerBase._encode_plus",
     "transformers:PreTrainedModel._get_dtype_plan",
     "transformers:PreTrainedModel._keep_in_fp32_modules",

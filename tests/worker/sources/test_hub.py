@@ -332,7 +332,7 @@ def test_the_preflight_plans_from_headers_and_checks_the_memory_limit(hub, tmp_p
     folders = Folders(tmp_path, tmp_path)
     spec = WorkerSpec.model_validate({"model": {"uri": f"hf://{REPO}"}, "offload": BOTH})
     report = preflight.check(spec, folders, fetch=False)
-    assert report.revision == preflight.resolve_commit(spec).revision == hub.main
+    assert report.revision == preflight.resolve_commit(spec, folders).revision == hub.main
     assert report.components == preflight.check(spec_for(TOY, offload=BOTH), folders, fetch=False).components
     assert max(size for name, _, size in hub.downloads if name == DIT) < len(NEEDED[DIT]) / 5
     assert not list(tmp_path.rglob(DIT))

@@ -14,6 +14,7 @@ from diffusion_worker.config import WorkerConfig
 from diffusion_worker.pipelines import list_components
 from diffusion_worker.pipelines.pipeline_info import inspect_pipeline
 from diffusion_worker.planner import preflight
+from diffusion_worker.rank import store_identity
 from diffusion_worker.sources import cache_ledger, hub_client, model_files, needed_components
 from diffusion_worker.sources.base import Folders
 from diffusion_worker.sources.cache_ledger import Lease
@@ -86,6 +87,16 @@ def spec_of(**model):
     return WorkerSpec.model_validate({"model": model, "accelerator": {"type": "emulated"}})
 
 
+def checked(folder):
+    return preflight.check(
+        spec_of(uri=f"file://{folder}"), Folders(folder, folder.parent / "cache"), fetch=False
+    )
+
+
+def add_to(config, **values):
+    config.write_text(json.dumps((json.loads(config.read_text()) if config.exists() else {}) | values))
+
+
 def difference_from_plain(folder, original, **model):
     arguments = harness.arguments_of("modular-flux")
     with harness.started(folder, offload=harness.BOTH, model=model) as worker:
@@ -102,13 +113,35 @@ def difference_from_plain(folder, original, **model):
         {"place": "acme/former-name", "revision": "gone"},
         {"place": None, "repo": "acme/former-name"},
         {"place": "/old/vae", "subfolder": None},
+        {"place": OTHER, "subfolder": None},
         {"subfolder": "../elsewhere"},
+        {"subfolder": "\ud800"},
     ],
 )
 def test_a_component_beside_the_index_is_taken_from_there(hub, folder, entry):
     edit(folder, "vae", **entry)
     files, model = fetched(folder)
     assert (files.layout(model).folder("vae"), hub.requests) == (folder / "vae", [])
+
+
+def test_a_folder_of_the_components_name_may_be_a_link_to_another_models(folder, saved):
+    shutil.rmtree(folder / "vae")
+    (folder / "vae").symlink_to(saved("modular-flux") / "vae")
+    assert folders_of(inspected(folder))["vae"] == folder / "vae"
+
+
+def test_the_standard_indexs_folder_is_not_taken_for_the_top_of_another_repository(hub, folder):
+    commit = hub.publish_in(OTHER, contents(folder / "vae"))
+    edit(folder, "vae", place=OTHER, subfolder=None)
+    shutil.copy(TOY / STANDARD_INDEX, folder)
+    assert fetched(folder, pipelineClass="FluxModularPipeline")[0].link_commits == {f"hf://{OTHER}": commit}
+
+
+@pytest.mark.parametrize("entry", [None, [], "vae", ["diffusers", 5], ["", ""], ["a", "b", "c"]])
+def test_an_entry_that_names_no_class_counts_as_absent(folder, entry):
+    add_to(folder / MODULAR_INDEX, vae=entry)
+    with pytest.raises(Failure, match=r"CheckpointFileMissing: .* needs vae"):
+        inspected(folder)
 
 
 def test_a_subfolder_that_differs_from_the_name_is_followed_locally_and_on_the_hub(hub, folder):
@@ -155,8 +188,8 @@ def test_the_preflight_pins_a_linked_repository_from_headers_and_workers_read_th
     first = link_out(hub, folder)
     hub.publish(contents(folder))
     spec = spec_of(uri=f"hf://{REPO}")
-    report = preflight.check(spec, Folders(tmp_path, tmp_path / "cache"), fetch=False)
-    assert report.links == preflight.resolve_commit(spec).links == {f"hf://{OTHER}": first}
+    report = preflight.check(spec, folders := Folders(tmp_path, tmp_path / "cache"), fetch=False)
+    assert report.links == preflight.resolve_commit(spec, folders).links == {f"hf://{OTHER}": first}
     published = sum(len(data) for files in hub.commits.values() for data in files.values())
     assert report.needs.download_bytes == pytest.approx(published, rel=0.01)
     assert not (tmp_path / "cache").exists()
@@ -164,6 +197,44 @@ def test_the_preflight_pins_a_linked_repository_from_headers_and_workers_read_th
     config = WorkerConfig.resolve(spec, report.revision, pins.for_links(report.links))
     files, _ = fetched(folder, links=config.link_commits, uri=config.model.uri)
     assert {found.revision for found in files.linked.values()} == {first}
+
+
+def test_a_job_that_only_resolves_refuses_a_modular_pipeline_that_cannot_be_served(hub, folder):
+    add_to(folder / MODULAR_INDEX, _blocks_class_name="MyBlocks")
+    hub.publish(contents(folder))
+    with pytest.raises(Failure, match=r"PipelineUnsupported: 'MyBlocks'"):
+        preflight.resolve_commit(spec_of(uri=f"hf://{REPO}"), Folders(folder, folder))
+
+
+def test_a_job_that_only_resolves_reads_no_file_of_a_repository_with_both_indexes(hub, folder):
+    commit = hub.publish(contents(TOY) | {MODULAR_INDEX: b"{}"})
+    report = preflight.resolve_commit(spec_of(uri=f"hf://{REPO}"), Folders(folder, folder))
+    assert (report.revision, hub.downloads) == (commit, [])
+
+
+def test_an_unpinned_link_is_told_before_any_weights_are_downloaded(hub, folder):
+    commit = link_out(hub, folder)
+    hub.publish(contents(folder))
+    model, folders, told = Model(uri=f"hf://{REPO}"), Folders(folder, folder.parent / "cache"), []
+
+    def fetch(commits):
+        told.clear()
+        model_files.fetch(model, folders, print, commits, lambda: told.append({n for n, *_ in hub.downloads}))
+        return told[:1]
+
+    assert (fetch({}), fetch({f"hf://{OTHER}": commit})) == ([{MODULAR_INDEX}], [])
+
+
+def test_a_new_commit_of_a_linked_repository_changes_only_its_own_entries_in_the_host_store(hub, folder):
+    def identities():
+        files, model = fetched(folder)
+        parts = inspect_pipeline(files, model).components
+        return {part.name: store_identity._origin(part, files, model) for part in parts}
+
+    same_files = hub.commits[link_out(hub, folder)]
+    before = identities()
+    hub.publish_in(OTHER, same_files)
+    assert [name for name, identity in identities().items() if identity != before[name]] == ["vae"]
 
 
 @pytest.mark.exhaustive
@@ -177,6 +248,7 @@ def test_a_worker_serves_its_pinned_commit_over_http(hub, folder, tmp_path):
     with launched(tmp_path / "worker", spec, f"--cache-dir={tmp_path}", pinned, env=env) as worker:
         body = {"prompt": "a river", "size": "32x32", "num_inference_steps": 2}
         assert worker.ready().http.post("/v1/images/generations", json=body).status_code == 200
+        assert "unpinnedLinks" not in worker.http.get("/status").json()
 
 
 def test_a_linked_download_is_pruned_only_once_no_model_holds_it(hub, folder, tmp_path):
@@ -249,6 +321,42 @@ def test_an_index_cannot_name_another_local_path_or_a_url(hub, folder, monkeypat
     files, model = fetched(folder)
     with pytest.raises(Failure, match=rf"CheckpointFileMissing: .*set model\.components\.{name}\.uri"):
         files.layout(model).folder(name)
+    assert not hub.requests
+
+
+@pytest.mark.parametrize(
+    ("file", "values"),
+    [
+        ("tokenizer_config.json", {"fast_tokenizer_files": ["../../outside/tokenizer.1.0.json"]}),
+        ("tokenizer_config.json", {"vocab": "outside.json"}),
+        ("tokenizer_config.json", {"gguf_file": "../../outside.gguf"}),
+        ("tokenizer_config.json", {"init_inputs": ["outside.json"]}),
+        ("processor_config.json", {"audio_tokenizer": {"audio_tokenizer_name_or_path": "outside"}}),
+        ("audio_tokenizer_config.json", {"audio_tokenizer_name_or_path": "outside"}),
+    ],
+)
+def test_a_tokenizers_config_cannot_name_a_path(folder, file, values):
+    add_to(folder / "tokenizer" / file, **values)
+    with pytest.raises(Failure, match=rf"PipelineUnsupported: tokenizer names a path.*{file}"):
+        checked(folder)
+
+
+def test_the_paths_that_older_savers_left_in_configs_are_not_followed(hub, folder):
+    stale = dict.fromkeys(
+        ("tokenizer_file", "special_tokens_map_file", "vocab_file", "name_or_path"), "/gone"
+    )
+    add_to(folder / "tokenizer/tokenizer_config.json", **stale)
+    for name in ("text_encoder", "vae"):
+        add_to(folder / name / "config.json", _name_or_path="/gone")
+    assert (checked(folder).error, hub.requests) == (None, [])
+
+
+def test_an_encoders_config_cannot_name_a_kernel_on_the_hub(hub, folder):
+    add_to(folder / "text_encoder/config.json", attn_implementation=OTHER)
+    with pytest.raises(
+        Failure, match=r"^PipelineUnsupported: text_encoder.*acme/parts, which is remote code"
+    ):
+        inspected(folder)
     assert not hub.requests
 
 

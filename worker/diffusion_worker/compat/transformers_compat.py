@@ -34,6 +34,13 @@ def rename_keys(
     return renamed
 
 
+def attention_names(config: Any) -> list[str]:
+    """The attention implementations that a config and those within it ask for."""
+    inner = (getattr(config, key, None) for key in getattr(config, "sub_configs", ()))
+    own = getattr(config, "_attn_implementation", None)
+    return [*([str(own)] if own else []), *(name for part in inner for name in attention_names(part))]
+
+
 def float32_modules(model_class: Any) -> set[str]:
     """The names of the submodules that the class keeps in float32 under at least one narrower dtype."""
     return {*(model_class._keep_in_fp32_modules or ()), *(model_class._keep_in_fp32_modules_strict or ())}

@@ -21,6 +21,7 @@ from diffusion_worker.requests.capabilities import Recognised
 from diffusion_worker.requests.params import LoraFile
 from diffusion_worker.sources import weight_files
 from diffusion_worker.sources.model_files import ModelFiles
+from diffusion_worker.sources.pipeline_index import names_class
 from diffusion_worker.sources.pipeline_layout import PipelineLayout
 from diffusion_worker.weights import composition, libraries
 from diffusion_worker.weights.component import Component, ComponentOptions
@@ -57,7 +58,7 @@ def inspect_pipeline(files: ModelFiles, model: Model) -> PipelineInfo:
     models = {name: kind for name, entry in entries.items() if (kind := _model_class(layout, name, entry))}
     # A modular pipeline loads each tokenizer or scheduler by itself, so the spec may say where one is.
     weightless = {
-        name for name in entries.keys() - models if layout.is_modular and _names_class(entries[name])
+        name for name in entries.keys() - models if layout.is_modular and names_class(entries[name])
     }
     for name in sorted(weightless & set(model.components)):
         _check_only_a_source(name, model.components[name])
@@ -164,16 +165,12 @@ def _check_variant(variant: str | None, components: tuple[Component, ...]) -> No
         raise Failure(Reason.CHECKPOINT_FILE_MISSING, message)
 
 
-def _names_class(entry: object) -> bool:
-    return isinstance(entry, list) and len(entry) == 2 and None not in entry
-
-
 def _model_class(layout: PipelineLayout, name: str, entry: Any) -> type | None:
     """The class of an entry of model_index.json, if it is a model with weights."""
-    if not _names_class(entry):
+    if not isinstance(entry, list) or len(entry) != 2 or None in entry:
         return None
     entry_class = libraries.stock_class(str(entry[0]), str(entry[1]))
-    holds_weights = layout.is_modular and layout.entries[name].has_weights
+    holds_weights = layout.is_modular and names_class(entry) and layout.entries[name].has_weights
     if entry_class and holds_weights and entry_class.__name__.startswith("AutoModel"):
         own = layout.replaced.get(name)
         entry_class = libraries.chosen_class(

@@ -39,11 +39,10 @@ def open_store(
 def _origin(component: Component, files: ModelFiles, model: Model) -> list[object]:
     """What identifies a component's files: the revision of their own source, and their fingerprints."""
     own = files.components.get(component.name)
-    if not (own or files.checkpoint) and (linked := files.linked.get(component.name)):
-        return [[linked.revision, repr(linked.link)], fingerprint(component.files, immutable=True)]
     if not (location := own or files.checkpoint):
-        revision = files.linked.get(component.name, files).revision
-        return [revision, fingerprint(component.files, immutable=bool(revision))]
+        if linked := files.linked.get(component.name):
+            return [[linked.revision, repr(linked.link)], fingerprint(component.files, immutable=True)]
+        return [files.revision, fingerprint(component.files, immutable=bool(files.revision))]
     named = model.components[component.name] if own else model
     return [
         # A revision holds many files, and a checkpoint many components.

@@ -31,7 +31,7 @@ _WEIGHTLESS = (
 _HUB_FILE = re.compile(
     r"(?:https://)?(?:huggingface|hf)\.co/([^/]+/[^/]+)/(?:(?:blob|resolve)/([^/]+)/)?(.+)"
 )
-_PLAIN_NAME = re.compile(r"[^/\\\x00-\x1f]{1,255}")
+_PLAIN_NAME = re.compile(r"[^/\\\x00-\x1f\ud800-\udfff]{1,255}")
 
 
 @dataclass(frozen=True)
@@ -124,7 +124,12 @@ class PipelineIndex:
         weights = weights and entry.has_weights and link is not None
         named = [entry.subfolder] if _stays_inside(entry.subfolder) and self._may_use_subfolder(entry) else []
         # save_pretrained writes a folder of the component's name, even where it leaves the entry as it was.
-        for folder in named if link and not link.file else [*filter(None, named), name, *named]:
+        # But beside a standard index, or for another subfolder, that folder may hold another model.
+        if not link or link.file:
+            named = [*filter(None, named), name, *named]
+        elif not entry.subfolder and STANDARD_INDEX not in names_in(""):
+            named.append(name)
+        for folder in named:
             inside = names_in(folder)
             has_weights = weight_files.candidates(inside, None, "diffusers") or weight_files.variants(inside)
             if set(entry.configs).intersection(inside) and (has_weights or not weights):
@@ -203,7 +208,7 @@ def _refuse_custom_blocks(origin: str, names: Collection[str], fetch: Callable[[
 def _entry(file: str, name: str, value: object, is_modular: bool) -> IndexEntry | None:
     if name.startswith("_") or not isinstance(value, list):
         return None
-    if _is_class(value):
+    if names_class(value):
         return IndexEntry(name, *value)
     if not (is_modular and len(value) == 3 and isinstance(spec := value[2], dict)):
         return None
@@ -218,7 +223,7 @@ def _entry(file: str, name: str, value: object, is_modular: bool) -> IndexEntry 
         raise Failure(Reason.CHECKPOINT_CORRUPT, message)
     place, subfolder, variant, revision = fields
     # diffusers loads the hinted class. The class that was saved says what an Auto class would choose.
-    classes: list[Any] = [each for each in (spec.get("type_hint"), value[:2]) if _is_class(each)]
+    classes: list[Any] = [each for each in (spec.get("type_hint"), value[:2]) if names_class(each)]
     classes.sort(key=lambda each: bool(re.match("Auto[A-Z]", each[1])))
     package, class_name = classes[0] if classes else ("diffusers", "AutoModel")
     subfolder = subfolder.removeprefix("./").removesuffix("/")
@@ -227,8 +232,9 @@ def _entry(file: str, name: str, value: object, is_modular: bool) -> IndexEntry 
     )
 
 
-def _is_class(value: object) -> bool:
-    return isinstance(value, list) and len(value) == 2 and all(isinstance(part, str) for part in value)
+def names_class(value: object) -> bool:
+    """Whether a value of an index is [library, class]."""
+    return isinstance(value, list) and len(value) == 2 and all(p and isinstance(p, str) for p in value)
 
 
 def _stays_inside(path: str) -> bool:

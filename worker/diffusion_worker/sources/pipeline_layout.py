@@ -81,7 +81,8 @@ def _beside(root: Path, index: PipelineIndex, name: str) -> Path | Failure:
         why = "" if entry.link else " An index may name a repository on the Hub, but no other path or URL."
         message = f"{name} does not lie beside {index.file}, which says that it is at {where}.{why} {fix}"
         return Failure(Reason.CHECKPOINT_FILE_MISSING, message, name)
-    if entry.subfolder is not None and not (root / folder).resolve().is_relative_to(root.resolve()):
+    # A folder of the component's own name is the choice of whoever filled the volume, and not the index's.
+    if folder != name and not (root / folder).resolve().is_relative_to(root.resolve()):
         message = f"{index.file} puts {name} in {folder}/, a link that leads out of the model's folder. {fix}"
         return Failure(Reason.CHECKPOINT_FILE_MISSING, message, name)
     return root / folder

@@ -30,6 +30,8 @@ class SavedModel:
         weight_files.read_json(self.folder / "config.json", component)  # This names an absent or damaged one.
         try:
             return self.library.meta_model(self.folder, dtype)
+        except Failure as failure:
+            raise Failure(failure.reason, f"{component}: {failure.message}", component) from None
         except Exception as error:
             kind = self.library.model_class.__name__
             message = f"{component}/config.json does not build a {kind}: {describe(error)}"

@@ -14,6 +14,7 @@ import transformers
 from accelerate import init_empty_weights
 from torch import nn
 
+from diffusion_api.reasons import Failure, Reason
 from diffusion_worker import turns
 from diffusion_worker.compat import diffusers_compat, transformers_compat
 from diffusion_worker.compat.transformers_compat import RenamedKey
@@ -101,7 +102,7 @@ class Transformers(Library):
     name = "transformers"
 
     def _construct(self, folder: Path, dtype: torch.dtype) -> nn.Module:
-        config = copy.deepcopy(self.model_class.config_class.from_pretrained(str(folder)))
+        config = copy.deepcopy(_without_code(self.model_class.config_class.from_pretrained(str(folder))))
         for part in (config, *(getattr(config, key) for key in config.sub_configs)):
             if part is not None:
                 part.dtype = dtype
@@ -128,6 +129,14 @@ class Transformers(Library):
 
     def ties(self, model: Any) -> Mapping[str, str]:
         return dict(model.all_tied_weights_keys)
+
+
+def _without_code(config: Any) -> Any:
+    """transformers takes an attention named OWNER/NAME for a kernel on the Hub, and would download it."""
+    for name in (name for name in transformers_compat.attention_names(config) if "/" in name):
+        message = f"config.json asks for the attention {name}, which is remote code. Remove that setting."
+        raise Failure(Reason.PIPELINE_UNSUPPORTED, message)
+    return config
 
 
 def _copyable(model: nn.Module) -> nn.Module:
@@ -177,7 +186,7 @@ def chosen_class(auto: Any, folder: Path, component: str) -> type | None:
     try:
         with turns.alone(), torch.device("meta"):
             saved = transformers.AutoConfig.from_pretrained(str(folder), trust_remote_code=False)
-            return type(auto.from_config(saved, trust_remote_code=False))
+            return type(auto.from_config(_without_code(saved), trust_remote_code=False))
     except (OSError, ValueError):
         return None
 

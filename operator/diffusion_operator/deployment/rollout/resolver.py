@@ -151,8 +151,8 @@ class RevisionResolver:
         outcome = await self._check_again(state, spec, revision, has_links=True)
         if isinstance(outcome, PreflightPending) or outcome.pins != revision.pins:
             return outcome
-        why = f"Each worker resolves the repositories that the index names itself. {outcome.preflight_skipped or ''}"
-        return replace(outcome, preflight_skipped=why.strip())
+        loose = "Each worker resolves the repositories that the index names itself."
+        return replace(outcome, preflight_skipped=f"{loose} {outcome.preflight_skipped or ''}".strip())
 
     async def _check_again(
         self, state: ReconcileState, spec: Spec, revision: ResolvedRevision, has_links: bool = False

@@ -29,6 +29,7 @@ from diffusion_worker.pipelines.outputs import Output
 from diffusion_worker.pipelines.prompts.prompt_cache import PromptCache
 from diffusion_worker.pipelines.prompts.prompt_truncation import PromptTruncation
 from diffusion_worker.requests.capabilities import Parameter
+from diffusion_worker.sources.pipeline_index import names_class
 from diffusion_worker.sources.pipeline_layout import PipelineLayout
 
 
@@ -36,7 +37,7 @@ class ModularAdapter(PipelineAdapter):
     """The workflows that the spec offers of a pipeline. Only `build` reads any file."""
 
     def __init__(self, layout: PipelineLayout, model: Model) -> None:
-        named = (name for name, entry in layout.index.items() if isinstance(entry, list) and all(entry))
+        named = (name for name, entry in layout.index.items() if names_class(entry))
         self._offer = offer(layout.index, model.pipeline_class, model.workflows, {*named, *layout.replaced})
         self._safety = SafetyChecker(self._offer, model.disable_safety_checker)
         self._layout, self.name, self.index = layout, self._offer.pipeline_class.__name__, layout.index

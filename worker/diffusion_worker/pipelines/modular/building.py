@@ -13,6 +13,7 @@ from typing import Any
 from torch import nn
 
 from diffusion_api.reasons import Failure, Reason, describe
+from diffusion_worker.pipelines.modular import config_paths
 from diffusion_worker.pipelines.modular.workflows import Offer
 from diffusion_worker.sources.pipeline_layout import PipelineLayout
 from diffusion_worker.weights import libraries
@@ -43,7 +44,10 @@ def _load(offer: Offer, name: str, folder: Path) -> Any:
     entry = offer.index.get(name) or [None]
     declared = next(each.type_hint for each in offer.blocks.expected_components if each.name == name)
     kind: Any = libraries.stock_class(*entry) if all(entry) else declared
-    options = {"trust_remote_code": False} if kind.__module__.startswith("transformers") else {}
+    options = {}
+    if kind.__module__.startswith("transformers"):
+        config_paths.check(name, kind, folder)
+        options["trust_remote_code"] = False
     try:
         return kind.from_pretrained(str(folder), local_files_only=True, **options)
     except Exception as error:
