@@ -87,25 +87,28 @@ def test_a_gated_model_waits_for_its_token_and_stays_at_one_commit(space):
     assert hub.token not in str([status, logs, space.find(POD, "a")])
 
 
-def test_a_repository_that_an_index_on_a_pvc_names_is_pinned(space, saved):
-    folder = shutil.copytree(saved("modular-flux"), space.cluster.folder.parent / "models/linked")
+@pytest.mark.parametrize("until", ["pinned", "ready"])
+@pytest.mark.sample("pinned")
+def test_a_repository_that_an_index_on_a_pvc_names_is_pinned(space, saved, until):
+    folder = shutil.copytree(saved("modular-flux"), space.cluster.folder.parent / "models" / until)
     index = json.loads((folder / MODULAR_INDEX).read_text())
     index["vae"][2] |= {"pretrained_model_name_or_path": REPO, "subfolder": None}
     (folder / MODULAR_INDEX).write_text(json.dumps(index))
     space.cluster.script("chmod", "-R", "a+rX", folder)
     with Hub(contents(folder / "vae"), ADDRESS) as hub:
         shutil.rmtree(folder / "vae")
-        spec = {"model": {"uri": "pvc://models/linked"}, "offload": None, "rollout": {"preflight": True}}
+        spec = {"model": {"uri": f"pvc://models/{until}"}, "offload": None, "rollout": {"preflight": True}}
         space.deploy("a", **spec, **stand_in(HF_ENDPOINT=hub.url))
 
         def pinned():
             return annotation(space.get(DEPLOYMENT, "a"), PINS)
 
         assert eventually(pinned, 240) == f"hf://{REPO}={hub.main}"
-        hub.publish({})  # A worker that followed the branch would now find no VAE.
-        space.wait("a")
-        (worker,) = space.workers("a").values()
-    assert f"--pins={pinned()}" in worker["spec"]["containers"][0]["args"]
+        if until == "ready":
+            hub.publish({})  # A worker that followed the branch would now find no VAE.
+            space.wait("a")
+            (worker,) = space.workers("a").values()
+            assert f"--pins={pinned()}" in worker["spec"]["containers"][0]["args"]
 
 
 @pytest.mark.exhaustive

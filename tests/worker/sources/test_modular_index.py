@@ -19,9 +19,10 @@ from diffusion_worker.sources import cache_ledger, hub_client, model_files, need
 from diffusion_worker.sources.base import Folders
 from diffusion_worker.sources.cache_ledger import Lease
 from diffusion_worker.sources.pipeline_index import MODULAR_INDEX, STANDARD_INDEX, IndexEntry
+from diffusion_worker.supervisor import supervisor
 from tests.mock_hub import REPO, Hub, contents
 from tests.support import TOY
-from tests.worker import harness
+from tests.worker import harness, pools
 from tests.worker.process import launched
 
 pytestmark = pytest.mark.slow
@@ -223,6 +224,15 @@ def test_an_unpinned_link_is_told_before_any_weights_are_downloaded(hub, folder)
         return told[:1]
 
     assert (fetch({}), fetch({f"hf://{OTHER}": commit})) == ([{MODULAR_INDEX}], [])
+
+
+async def test_only_the_report_of_a_member_with_an_unpinned_link_says_so(hub, folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(supervisor, "RankProcess", pools.Ranks())
+    link_out(hub, folder)
+    async with pools.pool(tmp_path, {"linked": pools.member(folder), "plain": pools.member()}) as pool:
+        await pool.serves("linked", "plain")
+        said = [(await pool.get(f"/status/{name}")).get("unpinnedLinks") for name in ("linked", "plain")]
+    assert said == [True, None]
 
 
 def test_a_new_commit_of_a_linked_repository_changes_only_its_own_entries_in_the_host_store(hub, folder):
