@@ -18,7 +18,7 @@ _REPLACED = {"tokenizer_file", "special_tokens_map_file", "added_tokens_file"}
 def check(name: str, kind: type, folder: Path) -> None:
     # A processor's further tokenizers have subfolders.
     for path in (*folder.glob("tokenizer_config.json"), *folder.glob("?*_tokenizer/tokenizer_config.json")):
-        for key in _keys_with_paths(kind, weight_files.read_json(path, name)):
+        for key in _keys_with_paths(kind, weight_files.read_json(path, name), path.parent):
             raise _refusal(name, f"{key} from {path.relative_to(folder)}")
     for path in folder.glob("audio_tokenizer_config.json"):
         raise _refusal(name, path.name)
@@ -27,10 +27,13 @@ def check(name: str, kind: type, folder: Path) -> None:
             raise _refusal(name, f"audio_tokenizer from {path.name}")
 
 
-def _keys_with_paths(kind: type, config: Mapping[str, Any]) -> Iterator[str]:
+def _keys_with_paths(kind: type, config: Mapping[str, Any], folder: Path) -> Iterator[str]:
     if not hasattr(kind, "vocab_files_names"):  # A processor or an Auto class loads the one that is named.
         kind = libraries.stock_class("transformers", str(config.get("tokenizer_class"))) or kind
     replaced = _REPLACED.union(getattr(kind, "vocab_files_names", ()))
+    # That file holds the vocabulary, so no other is read for it.
+    if (folder / "tokenizer.json").exists() and "fast_tokenizer_files" not in config:
+        replaced |= {"vocab_file", "merges_file"}
     for key, value in config.items():
         items = value if isinstance(value, list | dict) else [value]
         texts = [item for item in items if item and isinstance(item, str)]
