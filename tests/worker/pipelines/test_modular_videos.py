@@ -165,6 +165,19 @@ def test_the_limits_hold_for_defaults_that_only_the_blocks_code_knows(saved):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("name", "extra", "message"),
+    [
+        ("modular-cosmos3-distilled", {"condition_frame_indexes_vision": [0]}, "without video"),
+        ("modular-ltx2", {"min_seconds": 2}, "cannot be set"),
+    ],
+)
+def test_an_argument_that_the_call_would_not_read_is_refused(name, extra, message, saved):
+    with served(saved(name)) as worker:
+        assert message in worker.refusal({}, size="32x32", num_frames=9, extra_params=extra)
+
+
+@pytest.mark.exhaustive
 def test_helios_takes_sigmas(saved):
     family, sigmas = FAMILIES["modular-helios"], [0.9, 0.4]
     with served(saved("modular-helios")) as worker:

@@ -197,6 +197,7 @@ WORD = audio_file(sine(0.2, 8000), 8000)
         ([audio_file(sine(0.01, 8000), 8000)], {}, "audio is shorter than one frame"),
         ([WORD], {"extra_params": {"num_latent_frames": 129}}, "num_latent_frames must be at most 128"),
         ([WORD], {"size": "2064x64"}, "no side may be above 2048"),
+        ([WORD], {"size": "48x80"}, "no side may be below 64"),
         ([WORD], {"prompt": "a" * 4100}, "more than this model's 4096 tokens"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -1,7 +1,6 @@
 """Repairs of faults in the blocks of modular pipelines. `pipeline_repairs.py` applies them to each call."""
 
 import inspect
-from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -17,14 +16,9 @@ from diffusion_worker.request_error import refuse
 
 def _wrap_blocks(pipeline: Any, class_name: str, name: str, repair: Method, undo: ExitStack) -> None:
     """Wrap a method of each block of that class. `repair` gets the method, and then its arguments."""
-
-    def walk(block: Any) -> Iterator[Any]:
-        yield inspect.unwrap(block)
-        for inner in block.sub_blocks.values():
-            yield from walk(inner)
-
     if isinstance(pipeline, diffusers.ModularPipeline):
-        for block in walk(diffusers_compat.live_blocks(pipeline)):
+        blocks = diffusers_compat.walk_blocks(diffusers_compat.live_blocks(pipeline))
+        for block in map(inspect.unwrap, blocks):
             if type(block).__name__ == class_name:
                 wrap(block, name, lambda method: partial(repair, method), undo)
 
@@ -113,10 +107,14 @@ def _echo_memory_audio(pipeline: Any, undo: ExitStack) -> None:
 
 
 def _kandinsky_positions(pipeline: Any, undo: ExitStack) -> None:
-    """Kandinsky S2V looks positions up in tables unchecked. On a GPU, an index past the end is fatal."""
+    """Kandinsky S2V looks positions up in tables unchecked. On a GPU, an index past the end is fatal.
+
+    It also fails on a side that is shorter than the coarsest patch of its memory.
+    """
     if not type(pipeline).__name__.startswith("KandinskyS2V"):
         return
     text, video = pipeline.transformer.text_rope_embeddings, pipeline.transformer.visual_rope_embeddings
+    config, scale = pipeline.transformer.config, pipeline.vae.spatial_compression_ratio
 
     def check_text(method: Method, positions: torch.Tensor) -> Any:
         if len(positions) > (most := len(text.args)):
@@ -128,13 +126,15 @@ def _kandinsky_positions(pipeline: Any, undo: ExitStack) -> None:
     def check_video(method: Method, shape: Any, *args: Any) -> Any:
         if shape[0] > video.offsets_t:
             raise refuse("extra_params.num_latent_frames", f"must be at most {video.offsets_t}.")
-        if max(shape[1:]) > (patches := len(video.args[1])):
-            most = (
-                patches * pipeline.transformer.config.patch_size[-1] * pipeline.vae.spatial_compression_ratio
-            )
-            raise refuse("size", f"cannot be made: no side may be above {most}.")
         return method(shape, *args)
 
+    def check_size(read: Method, state: Any) -> Any:
+        own, least = read(state), config.patch_size[-1] * config.patch_proj4x_coef[-1]
+        if min(own.reference_latents.shape[1:3]) < least:
+            raise refuse("size", f"cannot be made: no side may be below {least * scale}.")
+        return own
+
+    _wrap_blocks(pipeline, "KandinskyS2VPrepareStep", "get_block_state", check_size, undo)
     wrap(text, "forward", lambda method: partial(check_text, method), undo)
     wrap(video, "forward", lambda method: partial(check_video, method), undo)
 

@@ -79,6 +79,13 @@ def live_blocks(pipeline: Any) -> Any:
     return pipeline._blocks
 
 
+def walk_blocks(block: Any) -> Iterator[Any]:
+    """The block and all blocks within it."""
+    yield block
+    for inner in block.sub_blocks.values():
+        yield from walk_blocks(inner)
+
+
 def modular_class_name(model_name: str | None, index: Mapping[str, Any]) -> str | None:
     """The pipeline class that diffusers gives the blocks of this model."""
     from diffusers.modular_pipelines.modular_pipeline import MODULAR_PIPELINE_MAPPING

@@ -101,7 +101,7 @@ class Dimensions:
         """The longest side, in pixels, that the DiTs' tables of positions reach."""
         tables = self._rotary_table_lengths()
         patches = min(tables[1:]) if tables else self._position_table_side() or self._shared_table_length()
-        return patches * self.size_step if patches else None
+        return patches * self.size_step if patches else self._visual_table_side()
 
     @cached_property
     def frame_rate(self) -> float | None:
@@ -155,6 +155,13 @@ class Dimensions:
     def _shared_table_length(self) -> int | None:
         """The length of the rotary table that Wan and its relatives use for frames, rows and columns."""
         return min(filter(None, (dit.config.get("rope_max_seq_len") for dit in self.dits)), default=None)
+
+    def _visual_table_side(self) -> int | None:
+        """The side, in pixels, that Kandinsky S2V's rotary tables for rows and columns reach."""
+        rope = getattr(self.dits[0], "visual_rope_embeddings", None) if self.dits else None
+        if not (tables := getattr(rope, "args", None)) or not self.vae_scale:
+            return None
+        return min(map(len, tables[1:])) * int(self._of_first_dit("patch_size")[-1]) * self.vae_scale
 
     def _position_table_side(self) -> int | None:
         """The side of a square table of positions that images are cropped from, if a DiT has one."""

@@ -6,8 +6,10 @@ path through the tree. A *flag* is a trigger that is true or false. A *guider* i
 guidance scale.
 
 - `blocks.py` finds the classes that an index names, and `workflows.py` decides what is offered.
-- `inputs.py` and `guiders.py` say what a request may set, and `forms.py` makes call forms of that.
-- `building.py` builds the pipeline, and `calling.py` runs it.
+- `inputs.py`, `descriptions.py` and `guiders.py` read what the blocks take. `parameters.py` says which of
+  that a request may set, and `forms.py` makes call forms of it.
+- `building.py` builds the pipeline, `arguments.py` translates a request, and `calling.py` runs it.
+- `safety.py` handles a safety checker from another package.
 - `prompt_encoding.py` and `upsampling.py` wrap the steps that encode and rewrite the prompt.
 
 Only `pipelines/registry.py` imports this package.

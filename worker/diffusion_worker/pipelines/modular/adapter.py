@@ -20,9 +20,11 @@ from diffusion_worker.pipelines.modular import (
     forms,
     guiders,
     inputs,
+    parameters,
     prompt_encoding,
     upsampling,
 )
+from diffusion_worker.pipelines.modular.arguments import translate
 from diffusion_worker.pipelines.modular.safety import SafetyChecker
 from diffusion_worker.pipelines.modular.workflows import offer
 from diffusion_worker.pipelines.outputs import Output
@@ -48,7 +50,9 @@ class ModularAdapter(PipelineAdapter):
 
     @cached_property
     def parameters(self) -> Mapping[str, Parameter]:
-        return forms.parameters(self._offer, self._offer.workflows, guiders.of_blocks(self._offer.blocks))
+        return parameters.of_workflows(
+            self._offer, self._offer.workflows, guiders.of_blocks(self._offer.blocks)
+        )
 
     @property
     def makes(self) -> Literal["images", "video"]:
@@ -91,5 +95,5 @@ class ModularAdapter(PipelineAdapter):
         self, form: CallForm, arguments: Mapping[str, Any], generator: torch.Generator, observer: CallObserver
     ) -> Output:
         self._safety.give_to(form.pipeline)
-        own = forms.translate(self._offer, form, arguments)
+        own = translate(self._offer, form, arguments)
         return calling.call(self._offer, form.pipeline, own, generator, observer)

@@ -61,13 +61,6 @@ def is_loop(block: Any) -> bool:
     return isinstance(block, diffusers.LoopSequentialPipelineBlocks)
 
 
-def walk(block: Any) -> Iterator[Any]:
-    """The block and all blocks within it."""
-    yield block
-    for inner in block.sub_blocks.values():
-        yield from walk(inner)
-
-
 def steps(block: Any) -> Iterator[Any]:
     """The blocks that do the work, in their order. A loop counts as one."""
     if is_loop(block) or not block.sub_blocks:
@@ -78,4 +71,9 @@ def steps(block: Any) -> Iterator[Any]:
 
 
 def triggers(blocks: Any) -> set[str]:
-    return {name for block in walk(blocks) for name in getattr(block, "block_trigger_inputs", ()) if name}
+    return {
+        name
+        for block in diffusers_compat.walk_blocks(blocks)
+        for name in getattr(block, "block_trigger_inputs", ())
+        if name
+    }

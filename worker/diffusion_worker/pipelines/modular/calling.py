@@ -52,7 +52,9 @@ def call(
             setattr(pipeline, guider.name, guider.new(arguments))
             for name in guider.settings:
                 given.pop(name, None)
-        for loop in filter(block_tree.is_loop, block_tree.walk(diffusers_compat.live_blocks(pipeline))):
+        for loop in filter(
+            block_tree.is_loop, diffusers_compat.walk_blocks(diffusers_compat.live_blocks(pipeline))
+        ):
             wrap(loop, "get_block_state", lambda method: partial(check_shape, method), undo)
         # The pipeline drops a flag that no block declares as an input, unless it is in the state already.
         undeclared = {UPSAMPLING, *offer.inputs.triggers} - offer.inputs.names
@@ -73,7 +75,7 @@ def call(
 
 def count_steps(pipeline: Any) -> None:
     """Have the pipeline's loops count their steps for the request that runs them, and print nothing."""
-    for block in block_tree.walk(diffusers_compat.live_blocks(pipeline)):
+    for block in diffusers_compat.walk_blocks(diffusers_compat.live_blocks(pipeline)):
         if block_tree.is_loop(block):
             block.progress_bar = _progress_bar
         if hasattr(module := sys.modules[type(block).__module__], "tqdm"):  # Some loops make their own bar.

@@ -20,7 +20,7 @@ def encoding_steps(blocks: Any) -> Iterator[tuple[Any, str]]:
 
     One that rewrites the prompt is left out, since it may draw random numbers.
     """
-    for parent in block_tree.walk(blocks):
+    for parent in diffusers_compat.walk_blocks(blocks):
         for name, step in () if block_tree.is_loop(parent) else parent.sub_blocks.items():
             encodes = not step.sub_blocks and any("text_encoder" in each for each in step.component_names)
             if encodes and "prompt" in step.input_names and "prompt" not in step.intermediate_output_names:

@@ -68,6 +68,28 @@ class Offer:
         taken = (each for workflow in self.workflows for each in workflow.path.inputs)
         return any(each.name == "num_frames" and each.required for each in taken)
 
+    @cached_property
+    def lacks(self) -> frozenset[str]:
+        """The blocks' components that are not loaded."""
+        return frozenset(self.blocks.component_names) - self.components.keys()
+
+    @cached_property
+    def stand_ins(self) -> dict[str, Any]:
+        """The arguments that take the place of an optional component that is absent."""
+        tables = (table for name, table in modular_blocks.WITHOUT_COMPONENT.items() if name in self.lacks)
+        return {name: value for table in tables for name, value in table.items()}
+
+    @cached_property
+    def fixed(self) -> dict[str, Any]:
+        """The arguments that every offered workflow is selected by, and that no request can change."""
+        first, *others = self.workflows
+        flags = {name: True for name in first.given if name in self.inputs.flags}
+        return {
+            name: value
+            for name, value in (first.fixed | flags).items()
+            if all(each.given.get(name) == value for each in others)
+        }
+
     @property
     def makes(self) -> Literal["images", "video"]:
         single_frames = all(each.fixed.get("num_frames") == 1 for each in self.workflows)
