@@ -2,9 +2,11 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from diffusers import Ideogram4PromptEnhancerHead
 
+from diffusion_worker.pipelines.outputs import Output
 from tests.modular_zoo import FAMILIES, images, load_plain, parts, plain
 from tests.modular_zoo.forms import form_for
 from tests.support import levels_apart
@@ -75,3 +77,10 @@ def test_ideogram_4_upsamples_a_prompt_with_its_streamed_text_encoder(saved):
         files, fields = form_for(family, "text2image", **flags)
         ours = worker.result(files, **fields)
     assert levels_apart(ours, plain(load_plain(saved(family)), family.arguments | flags)) <= 1
+
+
+def test_layers_that_come_in_unequal_groups_keep_their_order():
+    layers = np.random.default_rng(0).random((4, 8, 8, 4))
+    output = Output.of([layers[:3], layers[3:]], "images", {}, None, False)
+    assert not output.video
+    np.testing.assert_array_equal(output.pixels, layers)

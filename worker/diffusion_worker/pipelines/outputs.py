@@ -70,6 +70,8 @@ class Output:
 def _to_array(value: Any) -> NDArray[Any]:
     if isinstance(value, list) and len(value) == 1 and isinstance(value[0], np.ndarray):
         return value[0][None]  # `asarray` would copy it.
+    if isinstance(value, list) and value and all(isinstance(v, np.ndarray) and v.ndim == 4 for v in value):
+        return np.concatenate(value)[None]  # Qwen-Image-Layered deals its layers out in unequal groups.
     return np.asarray(value.float().cpu() if isinstance(value, torch.Tensor) else value)
 
 
