@@ -169,6 +169,7 @@ def test_the_limits_hold_for_defaults_that_only_the_blocks_code_knows(saved):
     ("name", "extra", "message"),
     [
         ("modular-cosmos3-distilled", {"condition_frame_indexes_vision": [0]}, "without video"),
+        ("modular-echo", {"memory_position_offset": 3}, "without memory_images"),
         ("modular-ltx2", {"min_seconds": 2}, "cannot be set"),
     ],
 )

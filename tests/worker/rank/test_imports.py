@@ -72,8 +72,8 @@ def test_a_worker_with_a_lora_and_a_budget_imports_no_torchao_and_logs_no_warnin
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("method", ["int8", "fp8-dynamic"])
-def test_a_worker_imports_torchao_only_to_multiply_in_fp8(method, with_image_processor, tmp_path):
-    fields = spec(with_image_processor, quantization=method)
+def test_a_worker_imports_torchao_only_to_multiply_in_fp8(method, saved, tmp_path):
+    fields = spec(saved("wan-i2v"), quantization=method)
     fields["model"]["dtype"] = "bfloat16"
     with launched(tmp_path, fields, env=LIST_IMPORTS) as worker:
         worker.ready()

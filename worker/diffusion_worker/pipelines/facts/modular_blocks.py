@@ -14,6 +14,8 @@ OPTIONAL_COMPONENTS: Mapping[str, frozenset[str]] = {
 WITHOUT_COMPONENT: Mapping[str, Mapping[str, Any]] = {"duration_head": {"num_frames": 121}}
 # Only that optional component reads these inputs.
 INPUTS_OF_COMPONENT = {"duration_head": ("min_seconds", "max_seconds")}
+# A block reads these inputs only beside that file, and no conditional block shows that.
+READ_ONLY_BESIDE = dict.fromkeys(("memory_position_offset", "memory_position_slot_stride"), "memory_images")
 # Blocks declare no default for these inputs, and choose these values. The limits must know of them.
 UNDECLARED_DEFAULTS = {"cosmos3-omni": {"width": 1280, "height": 720, "num_frames": 189}}
 # A block uses these components only if the flag is set, and no conditional block shows that.

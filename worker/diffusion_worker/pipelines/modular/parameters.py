@@ -31,7 +31,8 @@ def of_workflows(offer: Offer, workflows: Sequence[Workflow], own: Iterable[Guid
             shared = frozenset.intersection(*(frozenset(given) for given, _ in readers))
             needs = shared - {name, *workflows[0].given, *_OF_TASK} if name not in inputs.USUAL else ()
             own_flags = (flag for flag in offer.flags if name.startswith(f"{flag}_"))
-            found[name] = _parameter(first, frozenset({*needs, *own_flags}))
+            files = filter(None, [modular_blocks.READ_ONLY_BESIDE.get(name)])
+            found[name] = _parameter(first, frozenset({*needs, *own_flags, *files}))
     found |= {flag: replace(_FLAG, refusal=refusal) for flag, refusal in offer.flags.items()}
     if any(upsampling.upsamplers(offer.blocks)):
         found[UPSAMPLING] = replace(_FLAG, default=True)
