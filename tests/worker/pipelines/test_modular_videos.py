@@ -165,6 +165,20 @@ def test_the_limits_hold_for_defaults_that_only_the_blocks_code_knows(saved):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("name", "extra", "message"),
+    [
+        ("modular-cosmos3-distilled", {"condition_frame_indexes_vision": [0]}, "without video"),
+        ("modular-echo", {"memory_position_offset": 3}, "without memory_images"),
+        ("modular-ltx2", {"min_seconds": 2}, "cannot be set"),
+    ],
+)
+def test_an_argument_that_the_call_would_not_read_is_refused(name, extra, message, saved):
+    with served(saved(name)) as worker:
+        assert message in worker.refusal({}, size="32x32", num_frames=9, extra_params=extra)
+
+
+@pytest.mark.exhaustive
 def test_helios_takes_sigmas(saved):
     family, sigmas = FAMILIES["modular-helios"], [0.9, 0.4]
     with served(saved("modular-helios")) as worker:
@@ -174,9 +188,10 @@ def test_helios_takes_sigmas(saved):
 
 
 @pytest.mark.exhaustive
-def test_ltx_runs_without_guidance(saved):
-    family = FAMILIES["modular-ltx-video"]
-    with served(saved("modular-ltx-video")) as worker:
+@pytest.mark.parametrize("name", ["modular-ltx-video", "modular-hunyuan-video-15"])
+def test_blocks_that_need_a_negative_prompt_run_without_guidance(name, saved):
+    family = FAMILIES[name]
+    with served(saved(name)) as worker:
         ours = output(worker, family, "text2video", guidance_scale=1)
     # Diffusers fails at a scale of exactly 1.
     theirs = plain(load_plain(worker.folder), family.arguments | {"guidance_scale": 1.0001})

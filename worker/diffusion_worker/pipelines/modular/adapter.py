@@ -20,15 +20,18 @@ from diffusion_worker.pipelines.modular import (
     forms,
     guiders,
     inputs,
+    parameters,
     prompt_encoding,
     upsampling,
 )
+from diffusion_worker.pipelines.modular.arguments import translate
 from diffusion_worker.pipelines.modular.safety import SafetyChecker
 from diffusion_worker.pipelines.modular.workflows import offer
 from diffusion_worker.pipelines.outputs import Output
 from diffusion_worker.pipelines.prompts.prompt_cache import PromptCache
 from diffusion_worker.pipelines.prompts.prompt_truncation import PromptTruncation
 from diffusion_worker.requests.capabilities import Parameter
+from diffusion_worker.sources.pipeline_index import names_class
 from diffusion_worker.sources.pipeline_layout import PipelineLayout
 
 
@@ -36,7 +39,7 @@ class ModularAdapter(PipelineAdapter):
     """The workflows that the spec offers of a pipeline. Only `build` reads any file."""
 
     def __init__(self, layout: PipelineLayout, model: Model) -> None:
-        named = (name for name, entry in layout.index.items() if isinstance(entry, list) and all(entry))
+        named = (name for name, entry in layout.index.items() if names_class(entry))
         self._offer = offer(layout.index, model.pipeline_class, model.workflows, {*named, *layout.replaced})
         self._safety = SafetyChecker(self._offer, model.disable_safety_checker)
         self._layout, self.name, self.index = layout, self._offer.pipeline_class.__name__, layout.index
@@ -47,7 +50,9 @@ class ModularAdapter(PipelineAdapter):
 
     @cached_property
     def parameters(self) -> Mapping[str, Parameter]:
-        return forms.parameters(self._offer, self._offer.workflows, guiders.of_blocks(self._offer.blocks))
+        return parameters.of_workflows(
+            self._offer, self._offer.workflows, guiders.of_blocks(self._offer.blocks)
+        )
 
     @property
     def makes(self) -> Literal["images", "video"]:
@@ -90,5 +95,5 @@ class ModularAdapter(PipelineAdapter):
         self, form: CallForm, arguments: Mapping[str, Any], generator: torch.Generator, observer: CallObserver
     ) -> Output:
         self._safety.give_to(form.pipeline)
-        own = forms.translate(self._offer, form, arguments)
+        own = translate(self._offer, form, arguments)
         return calling.call(self._offer, form.pipeline, own, generator, observer)
