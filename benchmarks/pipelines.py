@@ -14,7 +14,7 @@ from diffusion_api.spec import WorkerSpec
 from diffusion_worker.config import WorkerConfig
 from diffusion_worker.platforms.base import Platform
 from diffusion_worker.rank.startup import RankWorker
-from diffusion_worker.sources import model_files
+from diffusion_worker.sources import fetcher
 from diffusion_worker.sources.base import Folders
 
 PIXELS_A_TOKEN = 8  # Along each side, in the toy model.
@@ -52,5 +52,5 @@ def started(
     spec: WorkerSpec, platform: Platform, notify: Callable[[Any], None] = lambda _: None
 ) -> Iterator[RankWorker]:
     with closing(RankWorker(WorkerConfig.resolve(spec), platform, notify)) as worker:
-        worker.start(model_files.fetch(spec.model, Folders(Path(), Path()), lambda _: None))
+        worker.start(fetcher.fetch(spec.model, Folders(Path(), Path()), lambda _: None))
         yield worker

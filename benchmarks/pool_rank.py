@@ -24,7 +24,7 @@ from diffusion_worker.protocol import (
 from diffusion_worker.rank.models import Models
 from diffusion_worker.rank.reporting import Reporter
 from diffusion_worker.requests.params import RequestParams
-from diffusion_worker.sources import model_files
+from diffusion_worker.sources import fetcher
 from diffusion_worker.sources.base import Folders
 
 _PATIENCE = 600
@@ -49,7 +49,7 @@ class PoolRank:
 
     def start_loading(self, name: str, folder: Path, **fields: Any) -> None:
         config = WorkerConfig.resolve(self._spec(folder, fields))
-        files = model_files.fetch(config.model, Folders(folder, folder), lambda _: None)
+        files = fetcher.fetch(config.model, Folders(folder, folder), lambda _: None)
         self.models.handle(LoadModel(name, config, files))
 
     def loaded(self, name: str) -> Report:

@@ -188,12 +188,12 @@ def _scratch_for_planning() -> Iterator[Path]:
 def _headers(spec: Spec, claims_dir: Path, scratch: Path) -> tuple["ModelFiles", Failure | None]:
     """The model's files as headers, and the failure to find its LoRAs if there was one."""
     with needing_extra("worker"):
-        from diffusion_worker.sources import model_files
+        from diffusion_worker.sources import fetcher
         from diffusion_worker.sources.base import Folders
     folders = Folders(claims_dir, scratch / "cache")
-    files = model_files.fetch_headers(spec.model, folders, scratch / "model")
+    files = fetcher.fetch_headers(spec.model, folders, scratch / "model")
     try:
-        loras = model_files.sample_loras(_reachable_loras(spec, claims_dir), folders, scratch)
+        loras = fetcher.sample_loras(_reachable_loras(spec, claims_dir), folders, scratch)
     except Failure as failure:
         return files, failure
     return replace(files, loras=loras), None

@@ -19,7 +19,7 @@ from diffusion_worker.requests.builder import build_request, check_request
 from diffusion_worker.requests.params import LoraChoice, RequestParams
 from diffusion_worker.requests.schemas import ImageRequest, Submission, VideoRequest
 from diffusion_worker.requests.served_model import ServedModel
-from diffusion_worker.sources import model_files
+from diffusion_worker.sources import fetcher
 from diffusion_worker.sources.base import Folders
 from tests import modular_zoo
 from tests.zoo import FAMILIES, PICTURE
@@ -52,7 +52,7 @@ def started(folder, accelerator="emulated", platform=None, claims=None, cache_fo
     """It compiles only if the test says so. `compile=None` leaves the choice to the rank."""
     config = config_for(folder, accelerator, **{"compile": False} | fields)
     rank_worker = RankWorker(config, platform or open_platform(config.accelerator))
-    files = model_files.fetch(config.model, Folders(claims or folder, folder), lambda _: None)
+    files = fetcher.fetch(config.model, Folders(claims or folder, folder), lambda _: None)
     rank_worker.start(files, cache=cache_folder)
     try:
         # A rank's changes to its report are not validated, and the operator drops one that it cannot read.

@@ -14,7 +14,7 @@ from diffusion_worker.acceleration import compilation
 from diffusion_worker.planner import preflight
 from diffusion_worker.planner.host_estimate import HostEstimate
 from diffusion_worker.platforms.registry import open_platform
-from diffusion_worker.sources import model_files
+from diffusion_worker.sources import fetcher
 from diffusion_worker.sources.base import Folders
 from tests.cli.planning import planned
 from tests.support import levels_apart, pixels_of
@@ -296,7 +296,7 @@ def test_a_link_is_followed_only_within_its_pvc(saved, tmp_path):
     def fetch(weight_name):
         lora = {"name": "a", "uri": "pvc://claim/loras", "weightName": weight_name, "default": True}
         model = spec_for(saved("flux"), model={"loras": [lora]}).model
-        return model_files.fetch(model, Folders(tmp_path, tmp_path), lambda _: None).loras[0].path
+        return fetcher.fetch(model, Folders(tmp_path, tmp_path), lambda _: None).loras[0].path
 
     assert fetch("in/a.safetensors").samefile(tmp_path / "claim/blobs/a.safetensors")
     for name in ("out/a.safetensors", "out.safetensors"):

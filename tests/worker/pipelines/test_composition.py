@@ -11,7 +11,7 @@ from diffusion_worker.config import WorkerConfig
 from diffusion_worker.pipelines.pipeline_info import inspect_pipeline
 from diffusion_worker.planner import auto, dry_run
 from diffusion_worker.platforms.registry import open_platform
-from diffusion_worker.sources import model_files
+from diffusion_worker.sources import fetcher
 from diffusion_worker.sources.base import Folders
 from tests import unusual_pipelines, zoo
 from tests.worker.harness import (
@@ -43,9 +43,7 @@ def kept(model, folder, **options):
 def planned(folder, model, **fields):
     """The plan, with the checks of the preflight."""
     spec = spec_for(folder, model=model, **{"offload": BOTH} | fields)
-    info = inspect_pipeline(
-        model_files.fetch(spec.model, Folders(folder, folder), lambda _: None), spec.model
-    )
+    info = inspect_pipeline(fetcher.fetch(spec.model, Folders(folder, folder), lambda _: None), spec.model)
     dry_run.check(info, config := WorkerConfig.resolve(spec))
     return auto.candidates(info, config, open_platform(spec.accelerator))[0]
 

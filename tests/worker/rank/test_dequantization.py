@@ -13,7 +13,7 @@ from diffusion_worker.pipelines.pipeline_info import inspect_pipeline
 from diffusion_worker.planner import auto, preflight
 from diffusion_worker.platforms.emulated import Emulated
 from diffusion_worker.platforms.registry import open_platform
-from diffusion_worker.sources import model_files
+from diffusion_worker.sources import fetcher
 from diffusion_worker.sources.base import Folders
 from diffusion_worker.weights.quantized import dequantization
 from diffusion_worker.weights.quantized.quantized_weight import linear_weights
@@ -162,7 +162,7 @@ def test_a_plan_counts_the_largest_operand(saved):
         largest = max(weight.numel() for weight in linear_weights(rank_worker.runner.pipeline.transformer))
     config = config_for(folder, **INT8)
     (plan,) = auto.candidates(
-        inspect_pipeline(model_files.fetch(config.model, Folders(folder, folder), print), config.model),
+        inspect_pipeline(fetcher.fetch(config.model, Folders(folder, folder), print), config.model),
         config,
         Emulated,
     )

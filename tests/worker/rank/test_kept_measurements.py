@@ -20,7 +20,7 @@ from diffusion_worker.rank.fitting.device_limit import DeviceLimit
 from diffusion_worker.rank.measurement_keys import digest
 from diffusion_worker.rank.measurements import Measurements
 from diffusion_worker.requests.params import RequestParams
-from diffusion_worker.sources import cache_ledger, model_files
+from diffusion_worker.sources import cache_ledger, fetcher
 from diffusion_worker.sources.base import Folders
 from tests.support import levels_apart
 from tests.worker.harness import (
@@ -160,7 +160,7 @@ def test_every_rank_holds_what_the_first_has_read(tmp_path):
 
 def key_of(folder, platform=None, **fields):
     config = config_for(folder, **{"offload": {"mode": "auto"}} | fields)
-    files = model_files.fetch(config.model, Folders(folder, folder), lambda _: None)
+    files = fetcher.fetch(config.model, Folders(folder, folder), lambda _: None)
     info = inspect_pipeline(files, config.model)
     return digest(measurement_keys.of_start(config, info, files, platform or Emulated()))
 

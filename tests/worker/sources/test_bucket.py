@@ -16,7 +16,7 @@ from diffusion_api.reasons import Failure, Reason
 from diffusion_api.spec import Model
 from diffusion_cli.__main__ import app
 from diffusion_worker.pipelines import list_components
-from diffusion_worker.sources import bucket, bucket_client, cache_ledger, model_files, needed_components
+from diffusion_worker.sources import bucket, bucket_client, cache_ledger, fetcher, needed_components
 from diffusion_worker.sources.base import Folders
 from tests import s3_server
 from tests.mock_hub import contents
@@ -51,7 +51,7 @@ def sign_in(server, monkeypatch):
 def fetch(tmp_path):
     def fetch(uri, progress=lambda _: None, **fields):
         model = Model.model_validate({"uri": uri} | fields)
-        return model_files.fetch(model, Folders(tmp_path / "claims", tmp_path / "cache"), progress)
+        return fetcher.fetch(model, Folders(tmp_path / "claims", tmp_path / "cache"), progress)
 
     return fetch
 
@@ -118,9 +118,9 @@ from diffusion_api.spec import Model
 from unittest import mock
 from diffusion_api.reasons import Reason
 from diffusion_worker.pipelines import list_components
-from diffusion_worker.sources import needed_components, base, model_files
+from diffusion_worker.sources import base, fetcher, needed_components
 folders = base.Folders(pathlib.Path("claims"), pathlib.Path({str(tmp_path / "cache")!r}))
-model_files.fetch(Model(uri={server.toy!r}), folders, lambda percent: percent > 50 and os._exit(9))
+fetcher.fetch(Model(uri={server.toy!r}), folders, lambda percent: percent > 50 and os._exit(9))
 """
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 9
     assert list(tmp_path.glob("cache/buckets/*")) == []
@@ -226,7 +226,7 @@ def volume(tmp_path):
 def start(volume, uri, **fields):
     """Returns the name of the download that a new worker serves."""
     folders = Folders(volume.path, volume.remount())
-    return model_files.fetch(Model(uri=uri, **fields), folders, lambda _: None).root.parent.name
+    return fetcher.fetch(Model(uri=uri, **fields), folders, lambda _: None).root.parent.name
 
 
 def downloads(volume):

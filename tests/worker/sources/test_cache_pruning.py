@@ -8,7 +8,7 @@ import pytest
 
 from diffusion_api.reasons import Failure
 from diffusion_api.spec import Model
-from diffusion_worker.sources import cache_ledger, model_files
+from diffusion_worker.sources import cache_ledger, fetcher
 from diffusion_worker.sources.base import Folders
 from tests.mock_hub import REPO, Hub, contents
 from tests.worker.sources.volumes import SIZE, Volume, another_pod, version
@@ -52,7 +52,7 @@ def test_a_commit_stays_until_the_last_model_that_uses_it_has_gone(volume):
     commit, leases = volume.hub.publish(version(1)), [cache_ledger.Lease(), cache_ledger.Lease()]
     for lease in leases:
         with lease.collecting():
-            model_files.fetch(Model(uri=f"hf://{REPO}"), Folders(volume.path, volume.path), lambda _: None)
+            fetcher.fetch(Model(uri=f"hf://{REPO}"), Folders(volume.path, volume.path), lambda _: None)
     for lease in leases:
         cache_ledger.prune(volume.path, 0)
         assert contents(volume.snapshot(commit)) == version(1)

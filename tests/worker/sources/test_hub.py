@@ -17,7 +17,7 @@ import pytest
 from diffusion_api.reasons import Failure
 from diffusion_api.spec import Model, WorkerSpec
 from diffusion_worker.planner import preflight
-from diffusion_worker.sources import hub_client, model_files
+from diffusion_worker.sources import fetcher, hub_client
 from diffusion_worker.sources.base import Folders, Selection
 from diffusion_worker.sources.registry import source_for
 from tests.mock_hub import REPO, Hub, contents, write_released_cache
@@ -59,7 +59,7 @@ def impatient(monkeypatch):
 
 
 def fetch(cache, progress=lambda _: None, uri=f"hf://{REPO}", **fields):
-    return model_files.fetch(Model(uri=uri, **fields), Folders(cache, cache), progress)
+    return fetcher.fetch(Model(uri=uri, **fields), Folders(cache, cache), progress)
 
 
 def test_only_what_the_pipeline_and_variant_need_is_fetched_at_one_commit(hub, tmp_path):

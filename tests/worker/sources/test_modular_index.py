@@ -15,7 +15,7 @@ from diffusion_worker.pipelines import list_components
 from diffusion_worker.pipelines.pipeline_info import inspect_pipeline
 from diffusion_worker.planner import preflight
 from diffusion_worker.rank import store_identity
-from diffusion_worker.sources import cache_ledger, hub_client, model_files, needed_components
+from diffusion_worker.sources import cache_ledger, fetcher, hub_client, needed_components
 from diffusion_worker.sources.base import Folders
 from diffusion_worker.sources.cache_ledger import Lease
 from diffusion_worker.sources.pipeline_index import MODULAR_INDEX, STANDARD_INDEX, IndexEntry
@@ -73,7 +73,7 @@ def link_out(hub, folder):
 
 def fetched(folder, progress=lambda _: None, links=None, **fields):
     model = Model.model_validate({"uri": f"file://{folder}"} | fields)
-    return model_files.fetch(model, Folders(folder, folder.parent / "cache"), progress, links or {}), model
+    return fetcher.fetch(model, Folders(folder, folder.parent / "cache"), progress, links or {}), model
 
 
 def inspected(folder, **fields):
@@ -220,7 +220,7 @@ def test_an_unpinned_link_is_told_before_any_weights_are_downloaded(hub, folder)
 
     def fetch(commits):
         told.clear()
-        model_files.fetch(model, folders, print, commits, lambda: told.append({n for n, *_ in hub.downloads}))
+        fetcher.fetch(model, folders, print, commits, lambda: told.append({n for n, *_ in hub.downloads}))
         return told[:1]
 
     assert (fetch({}), fetch({f"hf://{OTHER}": commit})) == ([{MODULAR_INDEX}], [])

@@ -9,7 +9,7 @@ from itertools import count
 import huggingface_hub
 
 from diffusion_api.spec import Model
-from diffusion_worker.sources import model_files
+from diffusion_worker.sources import fetcher
 from diffusion_worker.sources.base import Folders
 from tests.mock_hub import REPO, contents
 
@@ -38,7 +38,7 @@ class Volume:
         """Returns the commit that a worker serves, after it has been published if it is new."""
         commit = commit or self.hub.publish(version(number))
         model = Model(uri=f"hf://{REPO}" + ("" if number else f"@{commit}"), **fields)
-        root = model_files.fetch(model, Folders(self.path, self.remount()), lambda _: None).root
+        root = fetcher.fetch(model, Folders(self.path, self.remount()), lambda _: None).root
         assert contents(root).items() >= self.hub.commits[commit].items()
         return commit
 

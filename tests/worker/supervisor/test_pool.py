@@ -25,7 +25,7 @@ from diffusion_worker.protocol import (
     WakeModel,
 )
 from diffusion_worker.request_error import RequestError
-from diffusion_worker.sources import cache_ledger, model_files
+from diffusion_worker.sources import cache_ledger, fetcher
 from diffusion_worker.supervisor import live_source, model, rank_process, supervisor, suspects
 from tests.mock_hub import REPO, Hub
 from tests.worker.job_replicas import CAPABILITIES, until
@@ -401,10 +401,10 @@ async def test_a_free_job_whose_lora_cannot_be_fetched_holds_up_no_other(two, ra
     two.write({"video": spec})
     await two.serves("video")
     ranks.held.add((RunRequest, "video"))
-    body, fetch = {"prompt": "a river", "model": "video"}, model_files.fetch_lora
+    body, fetch = {"prompt": "a river", "model": "video"}, fetcher.fetch_lora
     with_lora = (await two.http.post("/v1/videos", json=body | {"lora": {"name": "ink"}})).json()
     plain = (await two.http.post("/v1/videos", json=body)).json()
-    monkeypatch.setattr(model_files, "fetch_lora", is_down)
+    monkeypatch.setattr(fetcher, "fetch_lora", is_down)
     ranks.held.clear()
     two.supervisor._dispatcher.fail_all(lambda: RequestError(503, "The worker has failed."))
     ranks.say(Failure(Reason.RANK_DIED, "It died."))
@@ -413,7 +413,7 @@ async def test_a_free_job_whose_lora_cannot_be_fetched_holds_up_no_other(two, ra
         return (await two.get(f"/v1/videos/{job['id']}"))["status"] == "completed"
 
     await until(partial(is_completed, plain))
-    monkeypatch.setattr(model_files, "fetch_lora", fetch)
+    monkeypatch.setattr(fetcher, "fetch_lora", fetch)
     await until(partial(is_completed, with_lora))
     runs = [each.params for each in ranks.sent if isinstance(each, RunRequest)]
     assert [[file.name for file in params.lora_files] for params in runs] == [["ink"], [], ["ink"]]

@@ -11,7 +11,7 @@ import pytest
 
 from diffusion_worker.host import read_ahead
 from diffusion_worker.pipelines import building
-from diffusion_worker.sources import model_files
+from diffusion_worker.sources import fetcher, model_files
 from diffusion_worker.sources.base import Folders
 from diffusion_worker.supervisor import compile_cache, supervisor
 from tests.worker.harness import (
@@ -48,7 +48,7 @@ def test_only_the_weights_that_will_be_loaded_are_read_ahead(saved, tmp_path):
     for unused in ("flux.safetensors", "vae/diffusion_pytorch_model.fp16.safetensors"):
         (folder / unused).touch()
     model = spec_for(folder).model
-    files = model_files.fetch(model, Folders(folder, folder), lambda _: None)
+    files = fetcher.fetch(model, Folders(folder, folder), lambda _: None)
     assert set(model_files.weight_paths(model, files)) == weights
 
 

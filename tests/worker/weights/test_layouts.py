@@ -7,7 +7,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from diffusion_api.spec import Model
-from diffusion_worker.sources import model_files
+from diffusion_worker.sources import fetcher
 from diffusion_worker.sources.base import Folders
 from tests import unusual_pipelines as unusual
 from tests.mock_hub import REPO, Hub, contents, write_released_cache
@@ -41,7 +41,7 @@ def two_sets(saved, tmp_path):
 
 
 def fetch(cache):
-    return model_files.fetch(Model(uri=f"hf://{REPO}"), Folders(cache, cache), lambda _: None).root
+    return fetcher.fetch(Model(uri=f"hf://{REPO}"), Folders(cache, cache), lambda _: None).root
 
 
 def test_components_in_the_root_are_planned_and_streamed(flat):
@@ -93,7 +93,7 @@ def test_a_cache_of_the_last_release_that_holds_the_wrong_set_is_completed(two_s
         earlier = {name: data for name, data in files.items() if "text_encoder_2/model" not in name}
         write_released_cache(tmp_path / "cache", hub.main, earlier)
         model = Model(uri=f"hf://{REPO}@{hub.main}")
-        root = model_files.fetch(model, Folders(tmp_path, tmp_path / "cache"), lambda _: None).root
+        root = fetcher.fetch(model, Folders(tmp_path, tmp_path / "cache"), lambda _: None).root
     assert contents(root).keys() == {name for name in files if "text_encoder_2/diffusion" not in name}
     assert contents(root).items() <= files.items()
     assert {name for name, *_ in hub.downloads} == files.keys() - earlier.keys()

@@ -16,7 +16,7 @@ from diffusion_worker.distributed.parallel_state import ParallelState
 from diffusion_worker.pipelines.pipeline_info import inspect_pipeline
 from diffusion_worker.planner import preflight
 from diffusion_worker.rank.store_identity import open_store
-from diffusion_worker.sources import headers, model_files
+from diffusion_worker.sources import fetcher, headers
 from diffusion_worker.sources.base import Folders
 from diffusion_worker.sources.model_files import ModelFiles, WeightsLocation
 from diffusion_worker.weights.host.flat_buffer import FlatBuffer
@@ -429,7 +429,7 @@ def test_the_store_identifies_a_component_by_its_own_source(saved, claims, tmp_p
     shutil.copytree(base / "transformer", tmp_path / "transformer")
     spec = spec_for(base, model=replacing(transformer=tmp_path / form), hostStore={"claimName": "store"})
     # The base is a Hub commit, whose files never change. That says nothing of the component's files.
-    files = replace(model_files.fetch(spec.model, Folders(claims, claims), print), revision="a" * 40)
+    files = replace(fetcher.fetch(spec.model, Folders(claims, claims), print), revision="a" * 40)
     info = inspect_pipeline(files, spec.model)
 
     def identity(revision):

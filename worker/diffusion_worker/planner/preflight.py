@@ -13,7 +13,7 @@ from diffusion_api.report import Report, Stage
 from diffusion_api.spec import Model, WorkerSpec
 from diffusion_worker.compat.optional_imports import optional_packages, prepare_libraries
 from diffusion_worker.config import WorkerConfig
-from diffusion_worker.sources import lora_folder, model_files
+from diffusion_worker.sources import fetcher, lora_folder
 from diffusion_worker.sources.base import Folders
 from diffusion_worker.sources.model_files import ModelFiles
 from diffusion_worker.sources.pipeline_index import MODULAR_INDEX, STANDARD_INDEX
@@ -77,12 +77,10 @@ def check(
         lora_folder.list_loras(config.model.lora_folder, folders)
     with tempfile.TemporaryDirectory() as scratch:
         if fetch:
-            files = model_files.fetch(config.model, folders, lambda _: None, config.link_commits)
+            files = fetcher.fetch(config.model, folders, lambda _: None, config.link_commits)
         else:
-            files = model_files.fetch_headers(
-                config.model, folders, Path(scratch) / "model", config.link_commits
-            )
-            files = replace(files, loras=model_files.sample_loras(config.model.loras, folders, Path(scratch)))
+            files = fetcher.fetch_headers(config.model, folders, Path(scratch) / "model", config.link_commits)
+            files = replace(files, loras=fetcher.sample_loras(config.model.loras, folders, Path(scratch)))
         commits = {"pins": found or None, "links": files.link_commits or None}
         return plan(config, files, memory_limit).model_copy(update=commits)
 

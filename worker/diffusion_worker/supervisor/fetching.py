@@ -13,7 +13,7 @@ from diffusion_api.reasons import Failure, Reason, describe
 from diffusion_api.report import Report, Stage
 from diffusion_api.spec import Model
 from diffusion_worker.config import WorkerConfig
-from diffusion_worker.sources import lora_folder, model_files
+from diffusion_worker.sources import fetcher, lora_folder
 from diffusion_worker.sources.base import Folders
 from diffusion_worker.sources.cache_ledger import Lease
 from diffusion_worker.sources.model_files import ModelFiles
@@ -56,7 +56,7 @@ def start_fetch(
             try:
                 if any(uri.parse(text).is_downloaded for text in model.fixed_uris):
                     progress(0)
-                files = model_files.fetch(
+                files = fetcher.fetch(
                     model, folders, progress, config.link_commits, partial(on_loop, on_unpinned)
                 )
                 _check_lora_folder(model, folders)

@@ -18,7 +18,7 @@ from diffusion_api.reasons import Failure, Reason, describe, is_transient
 from diffusion_api.spec import Lora, Model
 from diffusion_worker.request_error import RequestError
 from diffusion_worker.requests.params import LoraFile
-from diffusion_worker.sources import lora_folder, model_files
+from diffusion_worker.sources import fetcher, lora_folder
 from diffusion_worker.sources.base import Folders
 from diffusion_worker.sources.cache_ledger import Lease
 from diffusion_worker.sources.lora_folder import FolderLora
@@ -50,7 +50,7 @@ class _Download(NamedTuple):
         lease = Lease()
         try:
             with lease.collecting():
-                return cls(model_files.fetch_lora(lora, model, folders), lease)
+                return cls(fetcher.fetch_lora(lora, model, folders), lease)
         finally:
             lease.end()
 
@@ -157,7 +157,7 @@ class LoraLibrary:
 
     async def _file(self, lora: Lora, lease: Lease) -> LoraFile:
         if not uri.parse(lora.uri).is_downloaded:  # Its path may lead elsewhere by now.
-            return await asyncio.to_thread(model_files.fetch_lora, lora, self._model, self._folders)
+            return await asyncio.to_thread(fetcher.fetch_lora, lora, self._model, self._folders)
         for _ in range(_ATTEMPTS):
             download = await asyncio.shield(self._download(lora))
             if await asyncio.to_thread(download.is_held_by, lease):
