@@ -113,7 +113,7 @@ def test_what_kubectl_get_prints_is_valid(space, tmp_path):
 
 def test_kubectl_explains_a_field_with_its_default(cluster):
     text = cluster.kubectl("explain ddep.spec.offload.layerOptions.dit.weightTransfer").stdout
-    assert "gathers the rest. Default: rank-local." in re.sub(r"\s+", " ", text)
+    assert "context-parallel ranks. Default: rank-local." in re.sub(r"\s+", " ", text)
 
 
 @pytest.fixture

@@ -127,8 +127,9 @@ class TestWanKeyFrames:
     FIRST, LAST = noise(0, (96, 96)), noise(1, (96, 96))
 
     @pytest.fixture(scope="class")
-    def worker(self, saved):
-        with served(saved(self.NAME)) as worker:
+    @classmethod
+    def worker(cls, saved):
+        with served(saved(cls.NAME)) as worker:
             yield worker
 
     def check(self, worker, side, fields, arguments):
@@ -213,8 +214,9 @@ class TestWanAnimate2:
     NAME = "modular-wan-animate-2-distilled"
 
     @pytest.fixture(scope="class")
-    def worker(self, saved):
-        with served(saved(self.NAME)) as worker:
+    @classmethod
+    def worker(cls, saved):
+        with served(saved(cls.NAME)) as worker:
             yield worker
 
     def post(self, worker, image, frames, rate=24, segment=9, **fields):

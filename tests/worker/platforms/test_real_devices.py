@@ -1,6 +1,7 @@
 """What real GPUs and nodes do, on fakes. This checks our side, and not the driver's."""
 
 import os
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -95,10 +96,10 @@ def test_out_of_memory_is_known_in_each_of_its_forms(error, expected):
 
 
 def test_only_the_predicate_tests_for_torchs_type():
-    users = [
-        path.name for path in ROOT.glob("worker/**/*.py") if "torch.OutOfMemoryError" in path.read_text()
-    ]
-    assert sorted(users) == ["emulated_memory.py", "errors.py"]
+    """Any code may raise that type, or derive from it."""
+    uses = re.compile(r"^(?!\s*(raise|class) ).*torch\.OutOfMemoryError", re.MULTILINE)
+    users = [path.name for path in ROOT.glob("worker/**/*.py") if uses.search(path.read_text())]
+    assert users == ["errors.py"]
 
 
 def test_a_budget_works_where_the_allocator_fails_as_on_mig(saved, monkeypatch):
