@@ -174,7 +174,7 @@ def test_a_default_timestep_that_suits_only_two_steps_is_unset_for_more(saved):
 
 def test_an_upload_goes_as_a_list_to_an_argument_with_a_plural_name():
     class Bare(d.OmniGenPipeline):
-        """The real constructor needs torchvision, and only the signature of the call matters here."""
+        """It has no components, since only the signature of the call matters here."""
 
         components = config = property(lambda _: {})
 

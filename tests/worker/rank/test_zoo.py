@@ -84,10 +84,10 @@ def test_a_streamed_family_gives_the_plain_picture(family, check_family, request
     title = zoo.FAMILIES[family].title
     row = f"| {title} | `{report.pipeline}` | {', '.join(streamed)} | {len(strategies_for(family))} |"
     if request.config.getoption("--write-model-table"):
-        text, found = re.subn(f"(?m)^\\| {re.escape(title)} \\|.*$", row, TABLE.read_text())
-        TABLE.write_text(
-            text if found else text.replace("\n\n<!-- end of table", f"\n{row}\n\n<!-- end of table")
-        )
+        # The page's later tables have rows with the same titles.
+        table, end, rest = TABLE.read_text().partition("\n\n<!-- end of table")
+        table, found = re.subn(f"(?m)^\\| {re.escape(title)} \\|.*$", row, table)
+        TABLE.write_text((table if found else f"{table}\n{row}") + end + rest)
     assert row in TABLE.read_text().splitlines(), "docs/models.md is stale: run `make generate`"
 
 
