@@ -32,7 +32,7 @@ def choose(plan: MemoryPlan, timings: Timings | None) -> Choice:
     # When every lane is busy, a block runs that many times for each copy.
     busy = replace(timings, link_rate=timings.link_rate * config.serving.max_concurrent_requests)
     now, compiled = (residency.expected_step_seconds(plan, busy.scaled(n)) for n in (1, _COMPILED_SHARE))
-    saving = 1 - compiled / now if now else 0
+    saving = max(0, 1 - compiled / now) if now else 0  # Rounding can leave equal times a hair apart.
     pays = saving >= _LEAST_SAVING
     limit = "compute" if pays else "PCIe"
     return Choice(pays, f"steps wait for {limit}, and compiling should shorten them by {saving:.0%}")
