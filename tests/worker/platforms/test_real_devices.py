@@ -16,7 +16,7 @@ from diffusion_worker.platforms.cuda import Cuda, Rocm
 from diffusion_worker.platforms.device_meters import AllocatorMemory
 from diffusion_worker.platforms.emulated import Emulated
 from diffusion_worker.platforms.emulated_memory import CountedMemory
-from diffusion_worker.platforms.errors import is_out_of_memory
+from diffusion_worker.platforms.errors import is_broken_collective, is_out_of_memory
 from diffusion_worker.platforms.registry import open_platform
 from diffusion_worker.request_error import RequestError
 from diffusion_worker.requests.params import RequestParams
@@ -93,6 +93,19 @@ def test_a_budget_above_the_device_is_lowered_and_reported_without_stopping_the_
 )
 def test_out_of_memory_is_known_in_each_of_its_forms(error, expected):
     assert is_out_of_memory(error) is expected
+
+
+@pytest.mark.parametrize(
+    ("error", "expected"),
+    [
+        (RuntimeError("[../third_party/gloo/gloo/transport/tcp/pair.cc:553] Connection closed"), True),
+        (torch.distributed.DistBackendError("NCCL error: remote process exited"), True),
+        (torch.distributed.DistBackendError("CUDA error: out of memory"), False),
+        (RuntimeError("The prompt was [gloo/transport/tcp]"), False),
+    ],
+)
+def test_a_broken_collective_is_told_from_other_errors(error, expected):
+    assert is_broken_collective(error) is expected
 
 
 def test_only_the_predicate_tests_for_torchs_type():

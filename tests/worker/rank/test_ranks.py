@@ -1,6 +1,8 @@
 """Several real rank processes give what one process gives, whatever each of them is asked."""
 
 import asyncio
+import os
+import socket
 import time
 from dataclasses import replace
 from functools import partial
@@ -260,6 +262,32 @@ async def test_a_dead_rank_is_named_and_not_the_one_that_missed_it(parallel, off
             "RankDied",
             "Rank 1 was killed by SIGKILL.",
         )
+
+
+def die_slowly_within_a_gather(flag, index):
+    """The kernel closes a killed process's sockets before its parent learns that it has ended."""
+    from diffusion_worker.distributed.parallel_state import ParallelState
+
+    def all_gather_shards(self, whole, _plain=ParallelState.all_gather_shards):
+        if index == 1 and flag.exists():
+            for each in psutil.Process().net_connections("tcp"):
+                if each.status == psutil.CONN_ESTABLISHED:
+                    socket.socket(fileno=os.dup(each.fd)).shutdown(socket.SHUT_RDWR)
+            time.sleep(0.3)
+            psutil.Process().kill()
+        _plain(self, whole)
+
+    ParallelState.all_gather_shards = all_gather_shards
+
+
+async def test_a_request_that_misses_a_dead_rank_before_the_supervisor_does_names_it(saved, tmp_path):
+    prepare = partial(die_slowly_within_a_gather, tmp_path / "now")
+    async with pod(saved("flux"), prepare=prepare, parallel=TWO, offload=GATHER_DIT) as running:
+        (tmp_path / "now").touch()
+        with pytest.raises(RequestError) as raised:
+            await running.draw()
+        assert raised.value.code == "RankDied"
+        assert running.report.error.message == "Rank 1 was killed by SIGKILL."
 
 
 async def test_an_idle_rank_that_hangs_is_a_lack_of_progress(saved):

@@ -1,5 +1,7 @@
 """Recognises the errors of a device that torch gives no type of their own."""
 
+import re
+
 import torch
 
 _OUT_OF_MEMORY = (
@@ -11,6 +13,7 @@ _OUT_OF_MEMORY = (
     "CUDNN_STATUS_ALLOC_FAILED",
     "CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",
 )
+_GLOO_TRANSPORT = re.compile(r"\[[^\]]*gloo/transport/")  # Gloo's message begins with its source file.
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -18,3 +21,10 @@ def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, torch.OutOfMemoryError):
         return True
     return isinstance(error, RuntimeError) and any(words in str(error) for words in _OUT_OF_MEMORY)
+
+
+def is_broken_collective(error: BaseException) -> bool:
+    """Whether a collective failed in its transport, as when a peer has died. No later one can work."""
+    if isinstance(error, torch.distributed.DistError):
+        return not is_out_of_memory(error)
+    return isinstance(error, RuntimeError) and bool(_GLOO_TRANSPORT.match(str(error)))

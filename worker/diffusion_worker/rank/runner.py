@@ -29,7 +29,7 @@ from diffusion_worker.pipelines import batches, blame, vae_tiling
 from diffusion_worker.pipelines.caller import Call, PipelineCaller
 from diffusion_worker.pipelines.outputs import Output
 from diffusion_worker.platforms.base import Platform
-from diffusion_worker.platforms.errors import is_out_of_memory
+from diffusion_worker.platforms.errors import is_broken_collective, is_out_of_memory
 from diffusion_worker.rank.request_room import Loan, RequestRoom
 from diffusion_worker.request_error import RequestError
 from diffusion_worker.requests.capabilities import PipelineCapabilities
@@ -165,7 +165,9 @@ class PipelineRunner:
         return {"reruns": self.reruns}
 
     def _check_device(self, error: Exception) -> None:
-        """Raise a Failure if the device no longer works after this error."""
+        """Raise a Failure if the device or the collectives no longer work after this error."""
+        if is_broken_collective(error):
+            raise Failure(Reason.RANK_DIED, f"A rank has lost its connection to another: {describe(error)}")
         self._platform.note_error(error)
         try:
             self._platform.check()
@@ -173,7 +175,7 @@ class PipelineRunner:
             raise Failure(Reason.DEVICE_LOST, f"{self._platform.device_name}: {describe(lost)}") from None
 
     def _to_request_error(self, error: Exception, params: RequestParams) -> RequestError:
-        """Log an error, even if it is blamed on the request. Raises a Failure if the device is lost."""
+        """Log an error, even if it is blamed on the request. Raises a Failure if the rank cannot go on."""
         # The error's text may quote the prompt, so only the client gets it.
         log.error(
             "A request failed with %s\n%s",
